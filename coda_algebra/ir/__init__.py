@@ -1,0 +1,96 @@
+"""The IR: immutable nodes with symbolic sizes, and each primitive's meaning and gradient."""
+
+from coda_algebra.ir.autodiff import gradients
+from coda_algebra.ir.build import (
+    abs,
+    add,
+    as_node,
+    cast,
+    cat,
+    const,
+    cos,
+    detach,
+    div,
+    eq,
+    erf,
+    exp,
+    expand,
+    gather,
+    ge,
+    gt,
+    input,
+    iota,
+    le,
+    log,
+    logical_and,
+    logical_not,
+    logical_or,
+    lt,
+    matmul,
+    max,
+    maximum,
+    minimum,
+    mul,
+    ne,
+    neg,
+    opaque,
+    permute,
+    pow,
+    reshape,
+    sigmoid,
+    sin,
+    slice,
+    sub,
+    sum,
+    tanh,
+    where,
+)
+from coda_algebra.ir.composites import (
+    full,
+    interleave,
+    log_softmax,
+    logsumexp,
+    mean,
+    pad,
+    positions,
+    relu,
+    rsqrt,
+    silu,
+    softmax,
+    sqrt,
+    squeeze,
+    sum_to,
+    transpose,
+    unsqueeze,
+    with_rank,
+)
+from coda_algebra.ir.constants import format_value
+from coda_algebra.ir.evaluation import apply, evaluate
+from coda_algebra.ir.graph import Graph, rebuild, substitute
+from coda_algebra.ir.node import Node, dtype_name, topological
+from coda_algebra.ir.primitives import PRIMITIVES, Primitive, is_elementwise
+from coda_algebra.ir.printing import format_graph, formula, name_nodes
+from coda_algebra.ir.sizes import (
+    Shape,
+    ShapeError,
+    Size,
+    Sizes,
+    as_size,
+    format_shape,
+    product,
+    size_value,
+    symbol,
+)
+
+__all__ = [
+    "PRIMITIVES", "Graph", "Node", "Primitive", "Shape", "ShapeError", "Size", "Sizes", "abs",
+    "add", "apply", "as_node", "as_size", "cast", "cat", "const", "cos", "detach", "div",
+    "dtype_name", "eq", "erf", "evaluate", "exp", "expand", "format_graph", "format_shape",
+    "format_value", "formula", "full", "gather", "ge", "gradients", "gt", "input", "interleave",
+    "iota", "is_elementwise", "le", "log", "log_softmax", "logical_and", "logical_not",
+    "logical_or", "logsumexp", "lt", "matmul", "max", "maximum", "mean", "minimum", "mul",
+    "name_nodes", "ne", "neg", "opaque", "pad", "permute", "positions", "pow", "product", "rebuild",
+    "relu", "reshape", "rsqrt", "sigmoid", "silu", "sin", "size_value", "slice", "softmax", "sqrt",
+    "squeeze", "sub", "substitute", "sum", "sum_to", "symbol", "tanh", "topological", "transpose",
+    "unsqueeze", "where", "with_rank",
+]  # fmt: skip

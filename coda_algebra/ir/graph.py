@@ -1,0 +1,58 @@
+"""Programs made of nodes, and the ways to rebuild them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from coda_algebra.ir import build
+from coda_algebra.ir.node import Node, topological
+from coda_algebra.ir.printing import format_graph
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function from `inputs` to `outputs`. The side tables take no part in equality."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    names: Mapping[Node, str] = field(default_factory=dict, compare=False)
+    """The user's names for values."""
+    origins: Mapping[Node, str] = field(default_factory=dict, compare=False)
+    """Where in the user's source each value was computed."""
+
+    def __str__(self) -> str:
+        return format_graph(self.inputs, self.outputs, self.names)
+
+
+_BUILDER_NAMES = {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
+
+
+def rebuild(node: Node, inputs: Sequence[Node]) -> Node:
+    """Return `node`'s op applied to other operands, through its builder."""
+    if tuple(inputs) == node.inputs:
+        return node
+    match node.op:
+        case "opaque":
+            return Node(node.op, tuple(inputs), node.attrs, node.shape, node.dtype)
+        case "cast":
+            return build.cast(inputs[0], node.dtype)
+        case "reshape":
+            return build.reshape(inputs[0], node.shape)
+        case "expand":
+            return build.expand(inputs[0], node.shape)
+        case "cat":
+            return build.cat(inputs, *node.attrs)
+        case "max":
+            return build.max(inputs[0], node.attrs[0], first="first" in node.attrs)
+    rebuilt: Node = getattr(build, _BUILDER_NAMES.get(node.op, node.op))(*inputs, *node.attrs)
+    return rebuilt
+
+
+def substitute(outputs: Iterable[Node], mapping: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """Return the outputs with each key of `mapping` replaced by its value, all at once."""
+    roots = tuple(outputs)
+    new: dict[Node, Node] = {}
+    for node in topological(roots, stop=mapping):
+        new[node] = mapping.get(node) or rebuild(node, [new[x] for x in node.inputs])
+    return tuple(new[node] for node in roots)
