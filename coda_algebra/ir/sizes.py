@@ -18,6 +18,15 @@ class ShapeError(ValueError):
     """Operands whose shapes do not fit an operation."""
 
 
+class UndecidedSize(Exception):
+    """A question whose answer depends on the sizes: is `size >= 0`, or what is `size % modulus`?"""
+
+    def __init__(self, size: Size, modulus: Size | None = None) -> None:
+        question = f"whether {size} >= 0" if modulus is None else f"({size}) % {modulus}"
+        super().__init__(f"the result depends on {question}")
+        self.size, self.modulus = size, modulus
+
+
 def symbol(name: str) -> sympy.Symbol:
     """Return the size symbol called `name`. It stands for any integer >= 1."""
     return sympy.Symbol(name, integer=True, positive=True)
@@ -69,8 +78,13 @@ def floor_quotient(size: Size, divisor: Size) -> Size:
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
     if not isinstance(divisor, int):
-        exact = exact_quotient(size, divisor)
-        return as_size(sympy.floor(size / divisor)) if exact is None else exact
+        quotient, rest = map(as_size, sympy.div(size, divisor))
+        for carry in (0, -1):
+            remainder = rest - carry * divisor
+            in_range = always_at_most(0, remainder) and always_at_most(remainder + 1, divisor)
+            if in_range and sympy.sympify(quotient).is_integer:
+                return as_size(quotient + carry)
+        return as_size(sympy.floor(size / divisor))
     constant, rest = sympy.sympify(size).as_coeff_Add()
     whole = exact_quotient(as_size(rest), divisor)
     if whole is None:
@@ -88,6 +102,23 @@ def always_at_most(small: Size, large: Size) -> bool:
 def _never_negative(size: sympy.Expr) -> bool:
     from_zero = {s: sympy.Dummy(integer=True, nonnegative=True) + 1 for s in size.free_symbols}
     return bool(sympy.expand(size.xreplace(from_zero)).is_nonnegative)
+
+
+def at_most(small: Size, large: Size) -> bool:
+    """Whether `small <= large`. Raises UndecidedSize unless the answer is the same at all sizes."""
+    if always_at_most(small, large):
+        return True
+    if always_at_most(large + 1, small):
+        return False
+    raise UndecidedSize(as_size(large - small))
+
+
+def whole_quotient(size: Size, divisor: Size) -> Size:
+    """Return `size // divisor` as a polynomial in the symbols, or raise UndecidedSize."""
+    quotient = floor_quotient(size, divisor)
+    if not isinstance(quotient, int) and quotient.has(sympy.floor):
+        raise UndecidedSize(size, divisor)
+    return quotient
 
 
 def bind(expression: sympy.Expr, sizes: Sizes) -> sympy.Expr:

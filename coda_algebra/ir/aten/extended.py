@@ -1,0 +1,193 @@
+"""Operators that the verifier gives a meaning to, though no plan would compute them this way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from coda_algebra.ir import build as b
+from coda_algebra.ir import composites as c
+from coda_algebra.ir.aten import contractions, indexing, layout, reductions
+from coda_algebra.ir.aten.registry import (
+    FUSIBLE,
+    Unsupported,
+    add,
+    converted,
+    mul,
+    translates,
+    where,
+)
+from coda_algebra.ir.autodiff import gradients
+from coda_algebra.ir.graph import substitute
+from coda_algebra.ir.node import Node
+from coda_algebra.ir.shape_rules import with_size
+from coda_algebra.ir.sizes import Size, exact_quotient
+
+
+def extended(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return translates(names, extended=True)
+
+
+@extended("cumsum")
+def _cumsum(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
+    axis = b.axis_of(x, dim)
+    summed, position = (c.positions(x.shape[axis], a, x.rank + 1) for a in (axis, axis + 1))
+    terms = c.unsqueeze(converted(x, dtype), axis + 1)
+    return c.squeeze(b.sum(b.where(b.le(summed, position), terms, 0), axis), axis)
+
+
+@extended("argmax")
+def _argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    if dim is None:
+        return b.reshape(_argmax(layout.flatten(x), 0), (1,) * x.rank if keepdim else ())
+    return reductions.max_and_position(x, dim, keepdim)[1]
+
+
+extended("argmin")(lambda x, *args: _argmax(-x, *args))
+
+
+@extended("floor")
+def _floor(x: Node) -> Node:
+    if not x.dtype.is_floating_point:
+        return x
+    truncated = b.cast(b.cast(x, torch.int64), x.dtype)
+    return truncated - b.cast(b.gt(truncated, x), x.dtype)
+
+
+extended("ceil")(lambda x: -_floor(-x))
+extended("trunc")(lambda x: b.cast(b.cast(x, torch.int64), x.dtype))
+
+
+@extended("round.default")
+def _round(x: Node) -> Node:
+    """To the nearest integer, and at a tie to the even one."""
+    up = _floor(x + 0.5)
+    return b.where(b.eq(up, x + 0.5), _floor(up / 2) * 2, up)
+
+
+@extended("floor_divide")
+def _floor_divide(x: Any, y: Any) -> Node:
+    quotient = mul(b.cast(x, torch.float64), b.cast(y, torch.float64) ** -1)
+    return b.cast(_floor(quotient), b.result_dtype(x, y))
+
+
+extended("remainder")(lambda x, y: add(x, -mul(_floor_divide(x, y), y)))
+
+
+@extended("div.Tensor_mode div.Scalar_mode")
+def _divide(x: Node, y: Any, rounding_mode: str | None = None) -> Node:
+    result: Node = FUSIBLE["div"](x, y)
+    if rounding_mode == "trunc":
+        return b.cast(b.cast(result, torch.int64), b.result_dtype(x, y))
+    return result if rounding_mode is None else _floor_divide(x, y)
+
+
+@extended("scaled_dot_product_attention")
+def _attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Node:
+    if dropout_p:
+        raise Unsupported("dropout is random")
+    if enable_gqa:
+        copies = exact_quotient(query.shape[-3], key.shape[-3])
+        key, value = (FUSIBLE["repeat_interleave.self_int"](x, copies, -3) for x in (key, value))
+    scale = c.rsqrt(b.const(query.shape[-1], query.dtype)) if scale is None else scale
+    scores = contractions.matmul(query, c.transpose(key)) * scale
+    if is_causal:
+        attn_mask = b.le(layout.diagonal_offset(query.shape[-2], key.shape[-2]), 0)
+    elif attn_mask is not None and attn_mask.dtype == torch.bool:
+        raise Unsupported("attention with a mask that may hide a whole row")
+    if attn_mask is not None:
+        scores = where(attn_mask, scores, -math.inf) if is_causal else add(scores, attn_mask)
+    return contractions.matmul(reductions.softmax(scores, -1), value)
+
+
+# ---- The operators that autograd's formulas call ------------------------------------------------
+
+
+def _pullback(forward: Callable[..., Node], grad: Node, *operands: Node) -> tuple[Node, ...]:
+    """The gradients of `forward(*operands)`, derived from its translation."""
+    holes = [b.input(f"operand {i}", x.shape, x.dtype) for i, x in enumerate(operands)]
+    derived = gradients([forward(*holes)], [grad], holes)
+    filled = [g or c.full(x.shape, 0, x.dtype) for g, x in zip(derived, operands, strict=True)]
+    return substitute(filled, dict(zip(holes, operands, strict=True)))
+
+
+def _derive_backward(name: str) -> None:
+    """Translate `name_backward(grad, x, *options)` as the gradient of `name(x, *options)`."""
+
+    @extended(f"{name}_backward")
+    def backward(grad: Node, x: Node, *args: Any, **options: Any) -> Node:
+        return _pullback(lambda x: FUSIBLE[name](x, *args, **options), grad, x)[0]
+
+
+for _name in "silu gelu softplus mish hardtanh hardsigmoid hardswish glu mse_loss".split():
+    _derive_backward(_name)
+
+
+@extended("leaky_relu_backward")
+def _leaky_relu_backward(grad: Node, x: Node, slope: Any, is_result: bool) -> Node:
+    return b.where(b.gt(x, 0), grad, grad * slope)
+
+
+@extended("_softmax_backward_data")
+def _softmax_backward(grad: Node, y: Node, dim: int, dtype: torch.dtype) -> Node:
+    return b.cast(y * (grad - b.sum(grad * y, dim)), dtype)
+
+
+@extended("_log_softmax_backward_data")
+def _log_softmax_backward(grad: Node, y: Node, dim: int, dtype: torch.dtype) -> Node:
+    return b.cast(grad - b.exp(y) * b.sum(grad, dim), dtype)
+
+
+@extended("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(grad: Node, x: Node, *args: Any) -> Node:
+    return _pullback(lambda x: FUSIBLE["nll_loss"](x, *args[:-1]), grad, x)[0]
+
+
+@extended("native_layer_norm_backward")
+def _layer_norm_backward(
+    grad: Node,
+    x: Node,
+    shape: Sequence[Size],
+    centre: Node,
+    scale: Node,
+    weight: Node | None,
+    bias: Node | None,
+    wanted: Sequence[bool],
+) -> tuple[Node | None, ...]:
+    axes = reductions.normalized_axes(x, shape)
+    normalized = (x - centre) * scale
+    inner = grad if weight is None else mul(grad, weight)
+    dx = scale * (inner - c.mean(inner, axes) - normalized * c.mean(inner * normalized, axes))
+    summed = (b.reshape(b.sum(y, range(axes.start)), shape) for y in (grad * normalized, grad))
+    results = zip((dx, *summed), wanted, strict=True)
+    return tuple(b.cast(y, x.dtype) if needed else None for y, needed in results)
+
+
+@extended("slice_backward")
+def _slice_backward(grad: Node, shape: Sequence[Size], *window: Any) -> Node:
+    return indexing.slice_scatter(c.full(shape, 0, grad.dtype), grad, *window)
+
+
+@extended("select_backward")
+def _select_backward(grad: Node, shape: Sequence[Size], dim: int, index: Size) -> Node:
+    return indexing.select_scatter(c.full(shape, 0, grad.dtype), grad, dim, index)
+
+
+@extended("embedding_dense_backward")
+def _embedding_backward(grad: Node, index: Node, rows: Size, padding: Size, by_count: bool) -> Node:
+    if padding != -1 or by_count:
+        raise Unsupported("the gradient of an embedding with padding_idx or scale_grad_by_freq")
+    flat = b.reshape(grad, (-1, grad.shape[-1]))
+    return c.scatter_sum(flat, b.reshape(index, with_size(flat.shape, 1, 1)), 0, rows)

@@ -1,0 +1,201 @@
+"""ATen operators that read or write elements by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from coda_algebra.ir import build as b
+from coda_algebra.ir import composites as c
+from coda_algebra.ir.aten import layout
+from coda_algebra.ir.aten.registry import Unsupported, translates, where
+from coda_algebra.ir.node import Node, Operand
+from coda_algebra.ir.shape_rules import with_size
+from coda_algebra.ir.sizes import Size, as_size
+from coda_algebra.ir.transposes import of_slice
+
+Indices = Sequence[Node | None]
+
+
+@translates("gather")
+def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    for axis, size in enumerate(index.shape):
+        if axis != b.axis_of(x, dim):
+            x = layout.narrow(x, axis, 0, size)
+    return b.gather(x, index, dim)
+
+
+@translates("take_along_dim")
+def _take_along_dim(x: Node, index: Node, dim: int | None = None) -> Node:
+    if dim is None:
+        x, index, dim = layout.flatten(x), layout.flatten(index), 0
+    return b.gather(x, _wrapped(index, x.shape[dim]), dim)
+
+
+@translates("index_select", extended=True)
+def index_select(x: Node, dim: int, index: Node) -> Node:
+    axis = b.axis_of(x, dim)
+    return b.gather(x, b.reshape(index, with_size((1,) * x.rank, axis, -1)), axis)
+
+
+@translates("embedding", extended=True)
+def _embedding(table: Node, index: Node, *options: Any) -> Node:
+    return b.reshape(index_select(table, 0, index), (*index.shape, table.shape[1]))
+
+
+def _wrapped(index: Node, size: Size) -> Node:
+    """Negative indices count from the end."""
+    source = index.inputs[0] if index.op == "reshape" else index
+    return index if source.op == "iota" else b.where(b.lt(index, 0), index + size, index)
+
+
+def _given(indices: Indices) -> tuple[int, list[Node]]:
+    """Return the first indexed axis and the index tensors, which must be adjacent."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if any(index.dtype == torch.bool for index in given):
+        raise Unsupported("indexing by a mask gives a shape that depends on the data")
+    if axes[-1] - axes[0] >= len(axes):
+        raise Unsupported("index tensors that are separated by a slice")
+    return axes[0], given
+
+
+def _is_pick(x: Node, indices: Indices) -> bool:
+    """Whether this is `x[arange(len(x)), labels]`."""
+    if x.rank != 2 or len(indices) != 2 or indices[1] is None:
+        return False
+    labels = indices[1]
+    return indices[0] is b.iota(x.shape[0]) and labels.shape == x.shape[:1]
+
+
+@translates("index.Tensor")
+def _pick(x: Node, indices: Indices) -> Node:
+    if not _is_pick(x, indices):
+        raise Unsupported("indexing other than one label per row")
+    labels = _given(indices)[1][1]
+    return c.squeeze(b.gather(x, c.unsqueeze(_wrapped(labels, x.shape[1]), 1), 1), 1)
+
+
+@translates("index.Tensor _unsafe_index", extended=True)
+def _index(x: Node, indices: Indices) -> Node:
+    if _is_pick(x, indices):
+        return _pick(x, indices)
+    first, given = _given(indices)
+    rank = max(index.rank for index in given)
+    x = b.reshape(x, (*x.shape[:first], *(1,) * rank, *x.shape[first:]))
+    for index in given:
+        index = c.with_rank(_wrapped(index, x.shape[first + rank]), first + rank)
+        index = b.reshape(index, (*index.shape, *(1,) * (x.rank - first - rank)))
+        x = c.squeeze(b.gather(x, index, first + rank), first + rank)
+    return x
+
+
+@translates("one_hot")
+def _one_hot(labels: Node, classes: Size = -1) -> Node:
+    if classes == -1:
+        raise Unsupported("one_hot without num_classes has a shape that depends on the data")
+    hit = b.eq(c.positions(classes, -1, labels.rank + 1), c.unsqueeze(labels, -1))
+    return b.cast(hit, torch.int64)
+
+
+def _fitted(values: Operand, index: Node, x: Node, axis: int) -> Node:
+    """The part of a scatter's source that its index covers."""
+    if with_size(index.shape, axis) != with_size(x.shape, axis):
+        raise Unsupported("a scatter whose index covers only part of the other axes")
+    if not isinstance(values, Node) or not values.rank:
+        return b.expand(b.cast(values, x.dtype), index.shape)
+    for dim, size in enumerate(index.shape):
+        values = layout.narrow(values, dim, 0, size)
+    return values
+
+
+@translates("scatter_add", extended=True)
+def _scatter_add(x: Node, dim: int, index: Node, values: Operand) -> Node:
+    axis = b.axis_of(x, dim)
+    return x + c.scatter_sum(_fitted(values, index, x, axis), index, axis, x.shape[axis])
+
+
+@translates("scatter", extended=True)
+def _scatter(x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None) -> Node:
+    axis = b.axis_of(x, dim)
+    if reduce == "add":
+        return _scatter_add(x, dim, index, values)
+    if reduce is not None or index.shape[axis] != 1:
+        raise Unsupported("a scatter that may write one element twice")
+    hit = b.eq(c.positions(x.shape[axis], axis, x.rank), index)
+    return b.where(hit, _fitted(values, index, x, axis), x)
+
+
+@translates("index_add", extended=True)
+def _index_add(x: Node, dim: int, index: Node, values: Node, alpha: Any = 1) -> Node:
+    axis = b.axis_of(x, dim)
+    laid = b.reshape(index, with_size((1,) * x.rank, axis, -1))
+    return x + c.scatter_sum(values * alpha, laid, axis, x.shape[axis])
+
+
+@translates("index_put _index_put_impl _unsafe_index_put", extended=True)
+def _index_put(
+    x: Node, indices: Indices, values: Node, accumulate: bool = False, unsafe: bool = False
+) -> Node:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and not values.rank:
+        mask = b.reshape(mask, (*mask.shape, *(1,) * (x.rank - mask.rank)))
+        return where(mask, x + values if accumulate else b.cast(values, x.dtype), x)
+    first, given = _given(indices)
+    if _is_pick(x, indices):
+        labels = c.unsqueeze(_wrapped(given[1], x.shape[1]), 1)
+        column = c.unsqueeze(layout.expand(values, x.shape[:1]), 1)
+        return _scatter(x, 1, labels, column, "add" if accumulate else None)
+    if not accumulate or len(given) != 1:
+        raise Unsupported("an indexed write that may hit one element twice")
+    values = layout.expand(values, with_size(x.shape, first, *given[0].shape))
+    labels = _wrapped(layout.flatten(given[0]), x.shape[first])
+    return _index_add(x, first, labels, b.reshape(values, with_size(x.shape, first, -1)))
+
+
+@translates("slice_scatter")
+def slice_scatter(
+    x: Node,
+    values: Node,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
+) -> Node:
+    axis, values = b.axis_of(x, dim), b.cast(values, x.dtype)
+    size = x.shape[axis]
+    start, end = layout.slice_bounds(size, start, end)
+    if step == 1:
+        return b.cat([b.slice(x, axis, 0, start), values, b.slice(x, axis, end, size)], axis)
+    window = b.make("slice", [x], (axis, start, end, step))
+    ones = c.full(with_size((1,) * x.rank, axis, window.shape[axis]), 1, x.dtype)
+    written = of_slice(window, ones, 0)
+    return b.where(b.eq(written, 1), of_slice(window, values, 0), x)
+
+
+@translates("select_scatter")
+def select_scatter(x: Node, values: Node, dim: int, index: Size) -> Node:
+    end = None if index == -1 else as_size(index + 1)
+    return slice_scatter(x, c.unsqueeze(values, dim), dim, index, end)
+
+
+@translates("diag_embed", extended=True)
+def _diag_embed(x: Node, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Node:
+    if (offset, dim1 % (x.rank + 1), dim2 % (x.rank + 1)) != (0, x.rank - 1, x.rank):
+        raise Unsupported("diag_embed off the main diagonal of the last two axes")
+    on_diagonal = b.eq(layout.diagonal_offset(x.shape[-1], x.shape[-1], x.rank + 1), 0)
+    return b.where(on_diagonal, c.unsqueeze(x, -1), b.const(0, x.dtype))
+
+
+@translates("diagonal diagonal_copy", extended=True)
+def _diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    axes = b.axis_of(x, dim1), b.axis_of(x, dim2)
+    if offset or x.shape[dim1] != x.shape[dim2]:
+        raise Unsupported("a diagonal other than the main one of a square")
+    x = b.permute(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
+    return c.squeeze(b.gather(x, c.positions(x.shape[-1], -2, x.rank), -1), -1)
+
+
+translates("trace", extended=True)(lambda x: b.reshape(b.sum(_diagonal(x)), ()))

@@ -1,0 +1,228 @@
+"""Elementwise ATen operators. Each keeps PyTorch's gradient at its kinks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from coda_algebra.ir import build as b
+from coda_algebra.ir import composites as c
+from coda_algebra.ir.aten.registry import (
+    Unsupported,
+    add,
+    aligned,
+    broadcasting,
+    converted,
+    div,
+    mul,
+    sub,
+    translates,
+    where,
+    widened,
+)
+from coda_algebra.ir.constants import exact
+from coda_algebra.ir.node import Node, Operand
+
+_DIRECT: dict[str, Callable[..., Node]] = {
+    "mul multiply": b.mul,
+    "true_divide": b.div,
+    "neg negative": b.neg,
+    "abs absolute": b.abs,
+    "exp": b.exp,
+    "log": b.log,
+    "tanh": b.tanh,
+    "sigmoid special_expit": b.sigmoid,
+    "erf special_erf": b.erf,
+    "sin": b.sin,
+    "cos": b.cos,
+    "sqrt": c.sqrt,
+    "rsqrt": c.rsqrt,
+    "relu": c.relu,
+    "silu": c.silu,
+    "sign sgn": c.sign,
+    "maximum max.other": b.maximum,
+    "minimum min.other": b.minimum,
+    "lt less": b.lt,
+    "le less_equal": b.le,
+    "gt greater": b.gt,
+    "ge greater_equal": b.ge,
+    "eq": b.eq,
+    "ne not_equal": b.ne,
+    "logical_and": b.logical_and,
+    "logical_or": b.logical_or,
+    "logical_not": b.logical_not,
+    "logical_xor": lambda x, y: b.ne(b.cast(x, torch.bool), b.cast(y, torch.bool)),
+    "where.self where.ScalarSelf where.ScalarOther where.Scalar": b.where,
+    "detach": b.detach,
+    "square": lambda x: x**2,
+    "reciprocal": lambda x: x**-1,
+    "expm1": lambda x: b.exp(x) - 1,
+    "exp2": lambda x: b.exp(x * math.log(2)),
+    "log1p": lambda x: b.log(x + 1),
+    "log2": lambda x: b.log(x) / math.log(2),
+    "log10": lambda x: b.log(x) / math.log(10),
+    "erfc": lambda x: 1 - b.erf(x),
+    "special_ndtr": lambda x: (b.erf(x * math.sqrt(0.5)) + 1) / 2,
+    "tan": lambda x: b.sin(x) / b.cos(x),
+    "sinh": lambda x: (b.exp(x) - b.exp(-x)) / 2,
+    "cosh": lambda x: (b.exp(x) + b.exp(-x)) / 2,
+    "hypot": lambda x, y: c.sqrt(x**2 + y**2),
+    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "relu6": lambda x: hardtanh(x, 0, 6),
+    "hardsigmoid": lambda x: hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * hardtanh(x + 3, 0, 6) / 6,
+    "mish": lambda x: x * b.tanh(softplus(x)),
+    "log_sigmoid": lambda x: -logaddexp(-x, b.const(0, x.dtype)),
+    "log_sigmoid_forward": lambda x: (-logaddexp(-x, b.const(0, x.dtype)), x),
+    "log_sigmoid_backward": lambda grad, x, _: grad * b.sigmoid(-x),
+    "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
+    "tanh_backward": lambda grad, y: grad * (1 - y**2),
+    "threshold": lambda x, limit, value: b.where(b.le(x, limit), value, x),
+    "threshold_backward": lambda grad, x, limit: b.where(b.le(x, limit), 0, grad),
+}
+for _names, _function in _DIRECT.items():
+    translates(_names)(broadcasting(_function))
+
+
+def _on_booleans(function: Callable[..., Node]) -> Callable[..., Node]:
+    def handler(*operands: Operand) -> Node:
+        if b.result_dtype(*operands) != torch.bool:
+            raise Unsupported("bitwise operators are translated for booleans only")
+        return function(*aligned(*operands))
+
+    return handler
+
+
+translates("bitwise_and __and__")(_on_booleans(b.logical_and))
+translates("bitwise_or __or__")(_on_booleans(b.logical_or))
+translates("bitwise_xor __xor__")(_on_booleans(b.ne))
+translates("bitwise_not")(_on_booleans(b.logical_not))
+
+
+def _scaled(x: Operand, alpha: Any) -> Operand:
+    return x if alpha == 1 else mul(x, alpha) if isinstance(x, Node) else exact(x) * exact(alpha)
+
+
+@translates("add")
+def _add(x: Operand, y: Operand, alpha: Any = 1) -> Node:
+    return add(x, _scaled(y, alpha))
+
+
+@translates("sub subtract")
+def _sub(x: Operand, y: Operand, alpha: Any = 1) -> Node:
+    return sub(x, _scaled(y, alpha))
+
+
+@translates("rsub")
+def _rsub(x: Operand, y: Operand, alpha: Any = 1) -> Node:
+    return sub(y, _scaled(x, alpha))
+
+
+@translates("div divide")
+def _div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is not None:
+        raise Unsupported(f"division with rounding_mode={rounding_mode!r}")
+    return div(x, y)
+
+
+@translates("addcmul")
+def _addcmul(x: Node, y: Node, z: Node, value: Any = 1) -> Node:
+    return add(x, _scaled(mul(y, z), value))
+
+
+@translates("addcdiv")
+def _addcdiv(x: Node, y: Node, z: Node, value: Any = 1) -> Node:
+    return add(x, _scaled(div(y, z), value))
+
+
+@translates("pow")
+def _pow(x: Operand, exponent: Operand) -> Node:
+    if isinstance(exponent, Node) and exponent.op == "const":
+        exponent = exponent.attrs[0]
+    if not isinstance(exponent, Node) and isinstance(exact(exponent), Fraction):
+        return b.pow(x, exponent)
+    base = b.as_node(x)
+    if base.op != "const" or not base.attrs[0] > 0:
+        raise Unsupported("a power needs a constant exponent or a positive constant base")
+    return b.exp(mul(exponent, b.log(b.cast(base, widened(b.as_node(exponent)).dtype))))
+
+
+@translates("clamp clip")
+def clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
+    x, low, high = aligned(x, min, max)
+    if low is not None:
+        x = b.where(b.lt(x, low), low, x)
+    return x if high is None else b.where(b.gt(x, high), high, x)
+
+
+translates("clamp_min")(lambda x, low: clamp(x, low, None))
+translates("clamp_max")(lambda x, high: clamp(x, None, high))
+
+
+@translates("hardtanh")
+def hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
+    return b.where(b.le(x, low), low, b.where(b.ge(x, high), high, x))
+
+
+@translates("masked_fill")
+def _masked_fill(x: Node, mask: Node, value: Operand) -> Node:
+    if not isinstance(value, Node):
+        value = b.const(value, x.dtype)
+    return where(mask, b.cast(value, x.dtype), x)
+
+
+@translates("leaky_relu")
+def _leaky_relu(x: Node, slope: Any = 0.01) -> Node:
+    return b.where(b.gt(x, 0), x, x * slope)
+
+
+@translates("elu")
+def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
+    below = (b.exp(clamp(x, None, 0) * input_scale) - 1) * alpha
+    return b.where(b.gt(x, 0), x, below) * scale
+
+
+@translates("softplus")
+def softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+    scaled = widened(x) * beta
+    smooth = b.log(b.exp(clamp(scaled, None, threshold)) + 1) / beta
+    return b.where(b.gt(scaled, threshold), x, b.cast(smooth, x.dtype))
+
+
+@translates("gelu")
+def gelu(x: Node, approximate: str = "none") -> Node:
+    wide = widened(x)
+    if approximate == "tanh":
+        step = b.tanh((wide + wide**3 * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        step = b.erf(wide * math.sqrt(0.5))
+    return b.cast(wide * 0.5 * (step + 1), x.dtype)
+
+
+@translates("logaddexp")
+def logaddexp(x: Node, y: Node) -> Node:
+    x, y = aligned(x, y)
+    shift = b.detach(b.maximum(x, y))
+    return shift + b.log(b.exp(x - shift) + b.exp(y - shift))
+
+
+@translates("_to_copy to.dtype to.dtype_layout")
+def _to(x: Node, dtype: torch.dtype | None = None, *flags: Any, **options: Any) -> Node:
+    return converted(x, dtype)
+
+
+translates("to.device")(lambda x, device, dtype, *flags, **options: b.cast(x, dtype))
+translates("type_as to.other")(lambda x, other, *flags, **options: b.cast(x, other.dtype))
+translates("convert_element_type")(b.cast)
+translates("clone contiguous alias lift_fresh lift_fresh_copy positive")(lambda x: x)
+
+
+@translates("dropout")
+def _dropout(x: Node, p: float, train: bool) -> Node:
+    if train and p:
+        raise Unsupported("dropout is random")
+    return x
