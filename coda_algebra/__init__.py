@@ -1,0 +1,32 @@
+"""Verify reparameterizations of PyTorch blocks, and fuse them into GEMM epilogues."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from coda_algebra.capture import CaptureError, compile, plan
+    from coda_algebra.proofs import assert_equivalent, locality, verify, verify_backward
+
+# Each name is imported when it is first used, because importing torch takes seconds.
+_PACKAGES = {
+    "capture": ("CaptureError", "compile", "plan"),
+    "proofs": ("assert_equivalent", "locality", "verify", "verify_backward"),
+}
+
+__all__ = [
+    "CaptureError", "assert_equivalent", "compile", "locality", "plan", "verify", "verify_backward",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for package, names in _PACKAGES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
