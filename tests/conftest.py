@@ -1,0 +1,26 @@
+"""Fixtures shared by all tests, and the rule that skips GPU tests on other machines."""
+
+import pytest
+import torch
+
+
+def has_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
+
+def pytest_collection_modifyitems(items):
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked and not has_hopper():
+        for item in marked:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU (H100 or H200)"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the reference executor, and again on generated kernels."""
+    return request.param
