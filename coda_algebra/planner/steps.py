@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from coda_algebra.ir import Node
+from coda_algebra.ir import Node, topological
 
 Kind = Literal["gemm", "merge", "rows", "torch"]
+VIEWS = ("reshape", "permute", "slice", "expand")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Step:
     all rows share), and the other axes have fixed sizes and count columns. An output of a kernel
     that sums or maximises over every column, or over the rows, is stored as per-tile partials.
     Any kernel merges a row's partials as it reads them; partials over rows need a `merge` step.
+    A merged value is stored as a `cast` of the reduction, even to its own dtype, so that each node
+    has one form in memory.
     """
 
     kind: Kind
@@ -29,6 +32,20 @@ class Step:
     outputs: tuple[Node, ...]
     reason: str = ""  # why a `rows` or `torch` step is not part of a GEMM
     rules: tuple[str, ...] = ()
+    rounded: tuple[Node, ...] = ()  # outputs that the step itself goes on to use as stored
+
+    @property
+    def body(self) -> list[Node]:
+        """The nodes that the step computes, operands first."""
+        given = set(self.inputs)
+        return [node for node in topological(self.outputs, stop=given) if node not in given]
+
+    @property
+    def partials(self) -> list[Node]:
+        """The outputs that are stored as per-tile partials."""
+        if self.kind == "torch":
+            return []
+        return [x for x in self.outputs if is_row_statistic(x) or is_column_statistic(x)]
 
 
 @dataclass(frozen=True)
@@ -58,3 +75,35 @@ def unrolled(steps: Sequence[Step | Loop]) -> Iterator[Step]:
     """Yield every step once, those inside loops included."""
     for step in steps:
         yield from step.steps if isinstance(step, Loop) else (step,)
+
+
+def is_row_statistic(node: Node) -> bool:
+    """Whether the node sums or maximises over every column of each row."""
+    if node.op not in ("sum", "max") or 0 in node.attrs[0]:
+        return False
+    return all(size == 1 for size in node.shape[1:])
+
+
+def is_column_statistic(node: Node) -> bool:
+    """Whether the node sums over the rows, and perhaps over the leading column axes too."""
+    return node.op == "sum" and 0 in node.attrs[0]
+
+
+def running_max(node: Node) -> Node | None:
+    """For a row's `sum(exp(x - m))` with `m = max(x)`, return `m`. The two merge as a pair."""
+    if node.op != "sum" or not is_row_statistic(node) or node.inputs[0].op != "exp":
+        return None
+    shifted = node.inputs[0].inputs[0]
+    if shifted.op != "add" or shifted.inputs[1].op != "neg":
+        return None
+    top = shifted.inputs[1].inputs[0]
+    top = top.inputs[0] if top.op == "detach" else top
+    paired = top.op == "max" and top.inputs[0] is shifted.inputs[0] and is_row_statistic(top)
+    return top if paired else None
+
+
+def viewed(node: Node, stored: Container[Node] = ()) -> Node:
+    """Return the value that `node` is a view of: the first that is `stored`, or is no view."""
+    while node not in stored and node.op in VIEWS:
+        node = node.inputs[0]
+    return node

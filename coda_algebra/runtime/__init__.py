@@ -1,0 +1,1 @@
+"""Runs schedules: autograd, and the executors."""

@@ -1,0 +1,160 @@
+"""A schedule as a differentiable function: one autograd node per call."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from coda_algebra import ir
+from coda_algebra.ir import Sizes
+from coda_algebra.planner import Schedule, plan_region
+from coda_algebra.planner.steps import VIEWS, viewed
+from coda_algebra.runtime import reference
+from coda_algebra.runtime.reference import Executor
+
+_NOTHING = contextlib.nullcontext()
+
+
+def executors(schedule: Schedule, device: torch.device) -> tuple[Executor, Executor | None]:
+    """Return what runs the forward and the backward on a device."""
+    backward = schedule.backward and reference.executor(schedule.backward)
+    return reference.executor(schedule.forward), backward
+
+
+@functools.lru_cache(maxsize=256)
+def bind(schedule: Schedule) -> Bound:
+    """Return a function from the region's inputs to the tuple of its outputs."""
+    return Bound(schedule)
+
+
+class Bound:
+    """A schedule that can be called. What does not change between calls is worked out once."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        graph = schedule.region.graph
+        self.schedule, self.count = schedule, len(graph.outputs)
+        self.executors = functools.cache(functools.partial(executors, schedule))
+        self.axes = {
+            size: (i, axis)
+            for i, node in enumerate(graph.inputs)
+            for axis, size in enumerate(node.shape)
+            if isinstance(size, sympy.Symbol)
+        }
+        # A rank-0 tensor may be on the CPU, whatever the device of the others.
+        self.placed = next((i for i, node in enumerate(graph.inputs) if node.rank), 0)
+        self.inert = [i for i in range(self.count) if i not in schedule.seeded]
+        self.fresh_views = [
+            node.op in VIEWS and viewed(node) not in graph.inputs
+            for node in schedule.forward.outputs[: self.count]
+        ]
+
+    def __call__(self, *tensors: Tensor, sizes: Sizes | None = None) -> tuple[Tensor, ...]:
+        if self.schedule.backward is not None and not torch.is_grad_enabled():
+            return self.without_gradients(*tensors, sizes=sizes)
+        known = {symbol: tensors[i].shape[axis] for symbol, (i, axis) in self.axes.items()}
+        known = {**sizes, **known} if sizes else known
+        if self.schedule.checks:
+            self.check_indices(tensors, known)
+        if self.schedule.backward is not None:
+            return _Region.apply(self, known, *tensors)  # type: ignore[no-any-return]
+        with torch.no_grad():
+            return tuple(self.forward(tensors, known)[0])
+
+    @functools.cached_property
+    def without_gradients(self) -> Bound:
+        """The same region, planned to save nothing and to do no work for a backward."""
+        region = self.schedule.region
+        frozen = (False,) * len(region.requires_grad)
+        return bind(plan_region(dataclasses.replace(region, requires_grad=frozen)))
+
+    @functools.cached_property
+    def causes(self) -> list[list[int]]:
+        """For each gradient, the outputs whose cotangents it depends on."""
+        schedule = self.schedule
+        assert schedule.backward is not None
+        cotangents = schedule.backward.inputs[len(schedule.saved) :]
+        cones = (set(ir.topological([node], schedule.saved)) for node in schedule.backward.outputs)
+        pairs = list(zip(schedule.seeded, cotangents, strict=True))
+        return [[i for i, cotangent in pairs if cotangent in cone] for cone in cones]
+
+    def check_indices(self, tensors: Sequence[Tensor], sizes: Sizes) -> None:
+        """Kernels pick by comparing positions, which by itself would pass over a bad index."""
+        values = dict(zip(self.schedule.region.graph.inputs, tensors, strict=True))
+        for node, size in self.schedule.checks:
+            (index,) = ir.evaluate([node], values, sizes)
+            inside = (index.clamp(0, size - 1) == index).all()
+            if index.device.type != "cpu":
+                torch._assert_async(inside, f"an index or label is outside 0..{size - 1}")
+            elif not inside:
+                bad = index[(index < 0) | (index >= size)][0].item()
+                raise IndexError(f"index or label {bad} is out of bounds for {size} columns")
+
+    def forward(
+        self, tensors: Sequence[Tensor], sizes: Sizes
+    ) -> tuple[list[Tensor], Sequence[Tensor], torch.device]:
+        """Return the outputs, the values to save, and the device."""
+        device = tensors[self.placed].device if tensors else torch.get_default_device()
+        with _without_autocast():
+            results = self.executors(device)[0](tensors, sizes)
+        # Autograd forbids writing in place to a view that a custom function returns.
+        outputs = [y.detach() if view else y for y, view in zip(results, self.fresh_views)]  # noqa: B905
+        return outputs, results[self.count :], device
+
+    def backward(
+        self,
+        saved: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        sizes: Sizes,
+        device: torch.device,
+    ) -> list[Tensor | None]:
+        """Return each input's gradient. As in eager, it is None if only unused outputs need it."""
+        schedule, run = self.schedule, self.executors(device)[1]
+        assert run is not None
+        graph, given, unused = schedule.region.graph, [], False
+        for i in schedule.seeded:
+            if (cotangent := cotangents[i]) is None:
+                shape = [ir.size_value(size, sizes) for size in graph.outputs[i].shape]
+                cotangent = torch.zeros(shape, dtype=graph.outputs[i].dtype, device=device)
+                unused = True
+            given.append(cotangent)
+        with _without_autocast():
+            results = run([*saved, *given], sizes)
+        gradients: list[Tensor | None] = [None] * len(graph.inputs)
+        for k, (i, gradient) in enumerate(zip(schedule.receivers, results, strict=True)):
+            if not unused or any(cotangents[j] is not None for j in self.causes[k]):
+                gradients[i] = gradient
+        return gradients
+
+
+def _without_autocast() -> Any:
+    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
+
+
+class _Region(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: Bound, sizes: Sizes, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved, device = bound.forward(tensors, sizes)
+        ctx.call = bound, sizes, device
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        for i in bound.inert:
+            outputs[i] = outputs[i].detach()  # it may be the same tensor as another output
+        ctx.mark_non_differentiable(*(outputs[i] for i in bound.inert))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a fused region has no second derivative, so its backward cannot run with "
+                "create_graph=True; call the uncompiled function or module for that"
+            )
+        bound, sizes, device = ctx.call
+        return None, None, *bound.backward(ctx.saved_tensors, cotangents, sizes, device)
