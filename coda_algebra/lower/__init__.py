@@ -1,0 +1,14 @@
+"""Lowering: from a plan's steps to the source of CuTeDSL kernels and of the code that launches them."""
+
+from typing import Any
+
+__all__ = ["refusal", "source", "symbols"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load on first use: the kernel compiler imports `device` alone, and should start quickly."""
+    if name not in __all__:
+        raise AttributeError(name)
+    from coda_algebra.lower import module
+
+    return getattr(module, name)

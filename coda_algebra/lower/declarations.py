@@ -1,0 +1,189 @@
+"""A kernel's source: its functions, and the declaration that says what they read and write."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from coda_algebra.ir import Node
+from coda_algebra.lower import tiling as tilings
+from coda_algebra.lower.device import operands as op
+from coda_algebra.lower.expressions import VOCABULARY, function_source, varies
+from coda_algebra.lower.flat import Refused, tall, width
+from coda_algebra.lower.flattening import Block, Matrix, storage
+from coda_algebra.lower.naming import Namespace
+from coda_algebra.lower.segments import Body, Group, Partials, Sink, Stored, Target
+
+
+@dataclass
+class Declaration:
+    """A kernel, and what the host must pass to it."""
+
+    body: Body
+    stored: Stored
+    wish: Callable[[Node], str | None]
+    buffers: dict[Matrix | Target, str] = field(default_factory=dict)
+    numbers: dict[Node, str] = field(default_factory=dict)
+    segments: list[op.Segment] = field(default_factory=list)
+    parts: dict[Target, int] = field(default_factory=dict)  # of each reduction of rows
+
+    def __post_init__(self) -> None:
+        self.names = Namespace(VOCABULARY)
+        self.choice = tilings.choose(self.body)
+        groups = list(zip(self.body.groups, self.choice.chunks, strict=True))
+        self._first: dict[Sink, int] = {}
+        for group, chunk in groups:
+            bare = op.Segment(print, group.width, chunk, [], [], right=[[]] * len(group.products))
+            for sink in (s for s in group.sinks if s.target.how in ("sum", "max", "sumexp")):
+                assert not isinstance(self.choice.tiling, op.ColumnTiling)
+                self._first[sink] = self.parts.get(sink.target, 0)
+                self.parts[sink.target] = self._first[sink] + self.choice.tiling.parts(bare)
+        self._leaves = [self._add_segment(group, chunk) for group, chunk in groups]
+        self.source("checked")
+
+    def reduction(self, total: Node) -> tuple[Target, Partials]:
+        """The buffer that holds a flat `total`."""
+        hows = (total.attrs[0], "sumexp") if total.attrs[0] == "max" else total.attrs
+        target = next(t for t in self.parts if t.value is total.inputs[0] and t.how in hows)
+        return target, Partials(total.attrs[0], self.parts[target])
+
+    def _wish(self, node: Node) -> str | None:
+        """The user's name for a flat node."""
+        outputs = (output for output, total in self.body.totals.items() if total is node)
+        origin = next(outputs, self.body.origins.get(node))
+        return origin and self.wish(origin)
+
+    def _buffer(self, key: Matrix | Target) -> str:
+        if key not in self.buffers:
+            wish = self._wish(key.node) if key.node.op == "total" else self.wish(key.node)
+            self.buffers[key] = self.names.fresh(wish or ("x" if isinstance(key, Matrix) else "y"))
+        return self.buffers[key]
+
+    def _factor(self, block: Block) -> op.Factor:
+        if block.column % 8:
+            raise Refused("a slice of a GEMM's operand does not start on a multiple of 16 bytes")
+        rows = None if block.rows == block.matrix.rows and not block.row else int(block.rows)
+        name = self._buffer(block.matrix)
+        return op.Factor(name, rows, block.columns, block.row, block.column, block.transposed)
+
+    def _right(self, node: Node) -> list[op.Factor]:
+        first, blocks = node.attrs[1], (right for _, right in node.attrs[0])
+        return [
+            self._factor(
+                b._replace(row=b.row + first, rows=width(node))
+                if b.transposed
+                else b._replace(column=b.column + first, columns=width(node))
+            )
+            for b in blocks
+        ]
+
+    def _add_segment(self, group: Group, chunk: int) -> list[Node]:
+        left = [self._factor(block) for block in tilings.chain(group)] if group.products else []
+        right = [self._right(node) for node in group.products]
+        leaves = [n for n in group.nodes if n.op in ("load", "index", "total") or varies(n)]
+
+        def span(node: Node, column: int) -> dict[str, Any]:
+            share = max(1, chunk * width(node) // group.width)
+            return {"width": width(node), "chunk": share, "column": column, "run": group.runs[node]}
+
+        reads = [self._read(n, span(n, n.attrs[1] if n.op in ("load", "index") else 0)) for n in leaves]
+        writes = [self._write(sink, span(sink.value, sink.column)) for sink in group.sinks]
+        after = bool(self.segments) and group.level > self.body.groups[len(self.segments) - 1].level
+        self.segments.append(op.Segment(print, group.width, chunk, reads, writes, left, right, after))
+        return leaves
+
+    def _tile(self, name: str, dtype: str, cyclic: bool = False, **span: Any) -> op.Tile:
+        size = (span.get("period") or span["chunk"]) * op.ITEM_BYTES[dtype]
+        box = min(self.choice.box_bytes, size & -size) // op.ITEM_BYTES[dtype]
+        return op.Tile(name, dtype, box=box, cyclic=cyclic, **span)
+
+    def _read(self, node: Node, span: dict[str, Any]) -> op.Read:
+        if node.op == "const":
+            if node not in self.numbers:
+                self.numbers[node] = self.names.fresh("size")
+            return op.Number(self.numbers[node], storage(node.dtype))
+        if node.op == "total":
+            target, partials = self.reduction(node)
+            return op.RowPartials(self._buffer(target), node.attrs[0], partials.count)
+        matrix, column, period = node.attrs
+        if node.op == "index":
+            return op.Index("column", "i32", period=period, **span)
+        name, dtype, held = self._buffer(matrix), storage(matrix.node.dtype), self.stored.get(matrix.node)
+        if held and not dtype.endswith(("16", "32")) and held.how != "columns":
+            raise Refused("it reads integer partials")
+        if held and held.how == "columns":
+            return op.ColumnPartials(name, dtype, **span)
+        if held:
+            return op.RowPartials(name, held.how, held.count)  # type: ignore[arg-type]
+        if width(node) == 1:
+            return op.Rows(name, dtype, column, matrix.cyclic) if tall(node) else op.Scalar(name, dtype, column)  # fmt: skip
+        if tall(node):
+            return self._tile(name, dtype, matrix.cyclic, period=period, **span)
+        return op.Columns(name, dtype, period=period, **span)
+
+    def _write(self, sink: Sink, span: dict[str, Any]) -> op.Write:
+        target = sink.target
+        name, dtype = self._buffer(target), storage(target.node.dtype)
+        match target.how:
+            case "tile":
+                return self._tile(name, dtype, **span)
+            case "rows":
+                return op.Rows(name, dtype)
+            case "vector":
+                return op.Columns(name, dtype, **span)
+            case "columns":
+                return op.ColumnPartials(name, "f32", **span)
+        if width(sink.value) == 1:
+            raise Refused("it reduces a row that has a piece of one column")
+        del span["column"]
+        return op.RowPartials(name, target.how, self.parts[target], self._first[sink], **span)
+
+    def source(self, name: str) -> str:
+        """The kernel's functions and its declaration, as the global `name`."""
+        functions, entries = [], [repr(" ".join(self.buffers.values())), _show(self.choice.tiling)]
+        several = len(self.segments) > 1
+        for i, (group, segment) in enumerate(zip(self.body.groups, self.segments, strict=True)):
+            title = f"{name}_{'epilogue' if segment.left else 'body'}" + f"_{i}" * several
+            names = Namespace(VOCABULARY)
+            parameters = {node: names.fresh("acc") for node in group.products}
+            parameters |= {n: names.fresh(x.buffer) for n, x in zip(self._leaves[i], segment.reads, strict=True)}  # fmt: skip
+            wishes = {n: wish for n in group.nodes if (wish := self._wish(n))}
+            wishes |= {s.value: self.buffers[s.target] for s in group.sinks if s.target.how == "tile"}
+
+            def chunk(node: Node, segment: op.Segment = segment) -> int:
+                return max(4, segment.chunk * width(node) // segment.width)
+
+            results = [sink.value for sink in group.sinks]
+            functions.append(function_source(title, parameters, group.nodes, results, wishes, chunk))
+            entries.append(_show_segment(title, segment))
+        listed = "".join(f"    {entry},\n" for entry in entries).replace("'", '"')
+        return "\n\n\n".join([*functions, f"{name} = Kernel(\n{listed})"])
+
+
+def _changed(value: Any) -> Mapping[str, Any]:
+    """A dataclass's fields, without those that are at their defaults."""
+    fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
+    return {f.name: x for f, x in fields if x != f.default and x != []}
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_show, value))}]"
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    shown = (_show(x) if isinstance(x, str) else f"{k}={_show(x)}" for k, x in _changed(value).items())
+    return f"{type(value).__name__}({', '.join(shown)})"
+
+
+def _show_segment(function: str, segment: op.Segment) -> str:
+    lines = [f"{function}, width={segment.width}, chunk={segment.chunk},"]
+    for key in ("left", "right", "reads", "writes"):
+        items = getattr(segment, key)
+        if len(items) > 1:
+            lines += [f"{key}=[", *(f"    {_show(item)}," for item in items), "],"]
+        elif items or key in ("reads", "writes"):
+            lines.append(f"{key}={_show(items)},")
+    lines += ["after=True,"] * segment.after
+    return "Segment(\n" + "".join(f"        {line}\n" for line in lines) + "    )"

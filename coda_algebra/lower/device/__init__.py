@@ -1,0 +1,1 @@
+"""What generated modules import. Nothing here depends on the rest of the package."""

@@ -1,0 +1,104 @@
+"""A kernel's arguments as the device sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+from quack.copy_utils import get_tma_desc_addr
+
+from coda_algebra.lower.device.operands import ITEM_BYTES, STRIP, Number, Scalar, Segment, Tile
+from coda_algebra.lower.device.ptx import Register, load
+from coda_algebra.lower.device.values import Value
+
+ELEMENTS = {
+    "bool": cutlass.Uint8,
+    "bf16": cutlass.BFloat16,
+    "f16": cutlass.Float16,
+    "f32": cutlass.Float32,
+    "i32": Int32,
+    "i64": Int64,
+}
+_SWIZZLES = {
+    16: warpgroup.SmemLayoutAtomKind.K_INTER,
+    32: warpgroup.SmemLayoutAtomKind.K_SW32,
+    64: warpgroup.SmemLayoutAtomKind.K_SW64,
+    128: warpgroup.SmemLayoutAtomKind.K_SW128,
+}
+
+
+class Buffer(NamedTuple):
+    """A matrix in global memory whose rows are `pitch` elements apart."""
+
+    base: Register
+    pitch: Register
+    rows: Register
+
+    def address(self, dtype: str, row: Register, column: Register) -> Register:
+        return self.base + (self.pitch * Int64(row) + Int64(column)) * ITEM_BYTES[dtype]
+
+    def block(
+        self, dtype: str, rows: Register, columns: int, row: int = 0, column: int = 0
+    ) -> cute.Tensor:
+        """A part of the matrix, for a TMA descriptor that ends where the part ends."""
+        start = self.address(dtype, row, column)
+        pointer = cute.make_ptr(ELEMENTS[dtype], start, cute.AddressSpace.gmem, assumed_align=16)
+        pitch = cute.assume(self.pitch, divby=16 // ITEM_BYTES[dtype])
+        # With a static extent, CuTe would reshape the descriptor around a box that covers it.
+        shape = (Int32(rows), Int32(Int32(columns).ir_value()))
+        return cute.make_tensor(pointer, cute.make_layout(shape, stride=(pitch, 1)))
+
+
+def tiles_of(segments: Iterable[Segment]) -> list[Tile]:
+    """The distinct tiles that the segments read or write."""
+    return list(dict.fromkeys(tile for segment in segments for tile in segment.tiles))
+
+
+@dataclass
+class Arguments:
+    """`integers` is the row count, the multiprocessor count, three per buffer, then numbers' bits."""
+
+    rows: Register
+    processors: Register
+    buffers: Mapping[str, Buffer]
+    numbers: Mapping[str, Register]
+    descriptors: dict[Tile, Register] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, kernel: Any, integers: Sequence[Register]) -> Arguments:
+        rest = iter(integers[2:])
+        buffers = {name: Buffer(next(rest), next(rest), Int32(next(rest))) for name in kernel.buffers}
+        numbers = {
+            x.buffer: Int32(bits).bitcast(cutlass.Float32) if x.dtype == "f32" else bits
+            for x, bits in zip(kernel.numbers, rest, strict=True)
+        }
+        return cls(Int32(integers[0]), Int32(integers[1]), buffers, numbers)
+
+    def describe(self, segments: Sequence[Segment]) -> list[Any]:
+        """On the host: one TMA atom for each tile."""
+        atoms = []
+        for tile in tiles_of(segments):
+            buffer, box = self.buffers[tile.buffer], (STRIP, tile.box)
+            part = buffer.block(tile.dtype, buffer.rows, tile.period or tile.width, 0, tile.column)
+            swizzle = warpgroup.make_smem_layout_atom(_SWIZZLES[tile.box_bytes], part.element_type)
+            layout = cute.tile_to_shape(swizzle, box, order=(0, 1))
+            op = cpasync.CopyBulkTensorTileG2SOp()
+            atom, coordinates = cpasync.make_tiled_tma_atom(op, part, layout, box)
+            assert [x.mode for x in coordinates.stride] == [[1], [0]], "boxes are at (column, row)"
+            atoms.append(atom)
+        return atoms
+
+    def attach(self, segments: Sequence[Segment], atoms: Sequence[Any]) -> None:
+        """On the device: find each tile's descriptor."""
+        for tile, atom in zip(tiles_of(segments), atoms, strict=True):
+            self.descriptors[tile] = Int64(get_tma_desc_addr(atom).toint())
+
+    def scalar(self, operand: Scalar | Number) -> Value:
+        if isinstance(operand, Number):
+            return Value([[self.numbers[operand.buffer]]])
+        address = self.buffers[operand.buffer].address(operand.dtype, 0, operand.column)
+        return Value([load("global", address, operand.dtype)])

@@ -1,0 +1,202 @@
+"""How a generated module declares a kernel: what its functions read and write, and its tiling.
+
+A kernel works on chunks: 16 rows by a few columns, held by one warp. Four threads share a row
+and take turns along it, `run` adjacent columns each. Tensor cores leave their results in runs of
+two; taking every other column halves the run, and interleaving two values doubles it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+STRIP = 16  # rows in a chunk
+DEPTH = 64  # of one stage of the mainloop
+SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
+ITEM_BYTES = {"bool": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
+
+Reduction = Literal["sum", "max", "sumexp"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """`width` columns of a buffer from `column` on, visited `chunk` at a time."""
+
+    buffer: str
+    dtype: str
+    width: int
+    chunk: int
+    column: int = 0
+    run: int = 2
+    period: int = 0  # if set, only this many columns exist, and they repeat across the width
+
+    @property
+    def stored(self) -> int:
+        """Columns read from memory for each chunk."""
+        return self.period or self.chunk
+
+
+@dataclass(frozen=True)
+class Tile(Span):
+    """A value per row and column. It moves in boxes of 16 rows, through shared memory."""
+
+    box: int = 0  # columns in a box; they take 16, 32, 64 or 128 bytes
+    cyclic: bool = False  # the buffer has fewer rows than the kernel, and they repeat
+
+    @property
+    def box_bytes(self) -> int:
+        return self.box * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Columns(Span):
+    """A value per column."""
+
+
+@dataclass(frozen=True)
+class Index(Span):
+    """The number of each column, counted from `column`. It has no buffer."""
+
+
+@dataclass(frozen=True)
+class ColumnPartials(Span):
+    """Sums over rows. The buffer has one row for every 16 rows summed."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A value per row."""
+
+    buffer: str
+    dtype: str
+    column: int = 0
+    cyclic: bool = False
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One value in device memory."""
+
+    buffer: str
+    dtype: str
+    column: int = 0
+
+
+@dataclass(frozen=True)
+class Number:
+    """One value that the launch passes in."""
+
+    buffer: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class RowPartials:
+    """A reduction of each row, as a `[count, rows]` float32 buffer. Reading merges the parts.
+
+    For `sumexp`, the sum of `exp(x - max(x))`, the buffer holds `count` maxima, then `count` sums.
+    """
+
+    buffer: str
+    how: Reduction
+    count: int
+    first: int = 0  # the part that a writing segment's first tile fills
+    width: int = 0  # of the value that a writing segment reduces
+    chunk: int = 0
+    run: int = 2
+
+
+Read = Tile | Columns | Index | ColumnPartials | Rows | Scalar | Number | RowPartials
+Write = Tile | Columns | ColumnPartials | Rows | RowPartials
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A GEMM operand: a block of a buffer. `rows=None` stands for all of the buffer's rows."""
+
+    buffer: str
+    rows: int | None
+    columns: int
+    row: int = 0
+    column: int = 0
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Columns that share one function: `function(*accumulators, *reads)` returns the writes.
+
+    Accumulator `j` is the sum over `i` of `left[i] @ right[j][i]`.
+    """
+
+    function: Callable[..., Any]
+    width: int
+    chunk: int
+    reads: Sequence[Read]
+    writes: Sequence[Write]
+    left: Sequence[Factor] = ()
+    right: Sequence[Sequence[Factor]] = ()
+    after: bool = False  # it reads partials that earlier segments of the kernel wrote
+
+    @property
+    def tiles(self) -> list[Tile]:
+        return [x for x in (*self.reads, *self.writes) if isinstance(x, Tile)]
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Each warp's shared memory: slots for boxes on their way in and out."""
+
+    slot_bytes: int
+    loads: int
+    stores: int
+
+    @property
+    def bytes(self) -> int:
+        return self.slot_bytes * (self.loads + self.stores)
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    """Pairs of blocks share a tile of the right operand and take `rows` rows each."""
+
+    dtype: str
+    rows: int
+    columns: int
+    pingpong: bool  # two warp groups take turns: one's epilogue hides under the other's mainloop
+    stages: int
+    group: int  # pairs of blocks that go down the rows before the next column of tiles starts
+    staging: Staging
+
+    def width(self, segment: Segment) -> int:
+        """Columns of each accumulator in one tile."""
+        return self.columns // len(segment.right)
+
+    def parts(self, segment: Segment) -> int:
+        """Tiles across the segment."""
+        return -(-segment.width // self.width(segment))
+
+
+@dataclass(frozen=True)
+class RowTiling:
+    """`blocks` blocks of `warps` warps share 16 rows, and take turns at their chunks."""
+
+    warps: int
+    blocks: int
+    staging: Staging
+
+    def parts(self, segment: Segment) -> int:
+        """Warps that have a share of the segment."""
+        return min(self.warps * self.blocks, -(-segment.width // segment.chunk))
+
+
+@dataclass(frozen=True)
+class ColumnTiling:
+    """A block of `threads` threads merges the partials of `columns` columns."""
+
+    threads: int = 512
+    columns: int = 8
+
+
+Tiling = GemmTiling | RowTiling | ColumnTiling

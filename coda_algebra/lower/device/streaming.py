@@ -1,0 +1,132 @@
+"""The kernels without a GEMM: one that streams rows, and one that merges sums over rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from coda_algebra.lower.device.arguments import Arguments
+from coda_algebra.lower.device.operands import STRIP, ColumnPartials, Columns, Read, Segment
+from coda_algebra.lower.device.ptx import (
+    Register,
+    divide,
+    exchange,
+    follow_previous_kernel,
+    lesser,
+    load,
+    loop,
+    store,
+    variables,
+    when,
+)
+from coda_algebra.lower.device.staging import Place, Warp
+from coda_algebra.lower.device.strip import Strip, loaded_tiles
+from coda_algebra.lower.device.values import Value, each
+
+
+class _Program:
+    def __init__(self, declared: Any) -> None:
+        self.declared, self.tiling, self.segments = declared, declared.tiling, declared.segments
+
+    @cute.jit
+    def __call__(self, integers: Any, stream: Any) -> None:
+        arguments = Arguments.read(self.declared, integers)
+        grid, threads = self._shape(arguments)
+        self.kernel(arguments.describe(self.segments), integers).launch(
+            grid=grid, block=(threads, 1, 1), stream=stream, use_pdl=True
+        )
+
+    @cute.kernel
+    def kernel(self, atoms: list[Any], integers: Any) -> None:
+        arguments = Arguments.read(self.declared, integers)
+        arguments.attach(self.segments, atoms)
+        self._run(arguments, cutlass.utils.SmemAllocator())
+
+    def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
+        raise NotImplementedError
+
+    def _run(self, arguments: Arguments, smem: Any) -> None:
+        raise NotImplementedError
+
+
+class RowProgram(_Program):
+    """The warps of a few blocks share 16 rows, and take turns at each segment's chunks."""
+
+    def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
+        strips = divide(arguments.rows + STRIP - 1, STRIP)[0]
+        return (strips * self.tiling.blocks, 1, 1), 32 * self.tiling.warps
+
+    def _run(self, arguments: Arguments, smem: Any) -> None:
+        index = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = Warp(arguments, self.tiling.staging, smem, self.tiling.warps, index)
+        cute.arch.sync_threads()
+        follow_previous_kernel()
+        strip, block = divide(cute.arch.block_idx()[0], self.tiling.blocks)
+        part = block * self.tiling.warps + index
+        for segment in self.segments:
+            if segment.after:
+                cute.arch.sync_threads()
+            with when(part < self.tiling.parts(segment)):
+                self._sweep(warp, segment, strip * STRIP, part)
+        warp.drain()
+
+    def _sweep(self, warp: Warp, segment: Segment, row: Register, part: Register) -> None:
+        chunks, parts = -(-segment.width // segment.chunk), self.tiling.parts(segment)
+
+        def route(start: Register) -> Any:
+            return lambda ahead: Place(row, start + ahead * parts, start + ahead * parts < chunks)
+
+        warp.prime(loaded_tiles(segment), route(part))
+        strip = Strip(warp, segment, row, overhang=False)
+        strip.begin()
+        for chunk in loop(part, chunks, parts):
+            strip.step(route(chunk))
+        strip.finish(part)
+
+
+class ColumnProgram(_Program):
+    """A block adds up the partials of a few columns; one thread per column does the rest."""
+
+    def _starts(self) -> list[int]:
+        blocks = (-(-segment.width // self.tiling.columns) for segment in self.segments)
+        return [0, *itertools.accumulate(blocks)]
+
+    def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
+        return (self._starts()[-1], 1, 1), self.tiling.threads
+
+    def _run(self, arguments: Arguments, smem: Any) -> None:
+        columns, block, thread = self.tiling.columns, cute.arch.block_idx()[0], cute.arch.thread_idx()[0]  # fmt: skip
+        scratch = smem.allocate_tensor(Float32, cute.make_layout((columns, self.tiling.threads // 32)))
+        follow_previous_kernel()
+        for segment, (start, stop) in zip(self.segments, itertools.pairwise(self._starts()), strict=True):
+            with when((block >= start) & (block < stop)):
+                column = (block - start) * columns + divide(thread, columns)[1]
+                operands = [self._read(arguments, x, column, scratch) for x in segment.reads]
+                for target, result in zip(segment.writes, segment.function(*operands), strict=True):
+                    buffer = arguments.buffers[target.buffer]
+                    address = buffer.address(target.dtype, 0, target.column + column)
+                    only = (thread < columns) & (column < target.width)
+                    store("global", address, target.dtype, each(lambda x: x, result).row(0), only)
+
+    def _read(self, arguments: Arguments, operand: Read, column: Register, scratch: Any) -> Value:
+        if not isinstance(operand, Columns | ColumnPartials):
+            return arguments.scalar(operand)  # type: ignore[arg-type]
+        buffer, columns = arguments.buffers[operand.buffer], self.tiling.columns
+        column = operand.column + lesser(column, operand.width - 1)
+        if isinstance(operand, Columns):
+            return Value([load("global", buffer.address(operand.dtype, 0, column), operand.dtype)])
+        thread, total = cute.arch.thread_idx()[0], variables(Float32(0))
+        first, own = divide(thread, columns)
+        for part in loop(first, buffer.rows, self.tiling.threads // columns, unroll=8):
+            total[0] += load("global", buffer.address("f32", part, column), "f32")[0]
+        for lanes in (1 << bit for bit in range(columns.bit_length() - 1, 5)):
+            total[0] += exchange(total[0], lanes)
+        cute.arch.sync_threads()
+        with when((thread & 31) < columns):
+            scratch[own, Int32(thread >> 5)] = total[0]
+        cute.arch.sync_threads()
+        return Value([[sum(scratch[own, warp] for warp in range(self.tiling.threads // 32))]])

@@ -1,0 +1,177 @@
+"""One warp runs a segment's function along 16 rows: the epilogue, and the body of a row kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cutlass import Float32, Int32
+
+from coda_algebra.lower.device.operands import (
+    ITEM_BYTES,
+    STRIP,
+    ColumnPartials,
+    Columns,
+    Index,
+    Number,
+    Read,
+    RowPartials,
+    Rows,
+    Scalar,
+    Segment,
+    Span,
+    Tile,
+)
+from coda_algebra.lower.device.partials import Running, start_merge
+from coda_algebra.lower.device.ptx import (
+    Register,
+    choose,
+    divide,
+    exchange,
+    lesser,
+    load,
+    prefetch,
+    store,
+)
+from coda_algebra.lower.device.staging import Place, Route, Warp
+from coda_algebra.lower.device.values import Value, each
+
+
+def loaded_tiles(segment: Segment) -> list[Tile]:
+    return [operand for operand in segment.reads if isinstance(operand, Tile)]
+
+
+class Strip:
+    """Creating it starts the loads of per-row values; `begin`, `step`s and `finish` follow.
+
+    With `overhang`, the warp may visit chunks that lie wholly past the segment's last column.
+    """
+
+    def __init__(self, warp: Warp, segment: Segment, row: Register, overhang: bool) -> None:
+        self.warp, self.segment, self.row, self.overhang = warp, segment, row, overhang
+        self.buffers = warp.arguments.buffers
+        self.rows = [row + warp.line + 8 * r for r in range(2)]
+        self.live = [row < warp.arguments.rows for row in self.rows]
+        self.pending = {
+            operand: self._start(operand)
+            for operand in segment.reads
+            if isinstance(operand, Rows | RowPartials | Scalar | Number)
+        }
+
+    def _start(self, operand: Rows | RowPartials | Scalar | Number) -> Callable[[], Value]:
+        if isinstance(operand, Scalar | Number):
+            value = self.warp.arguments.scalar(operand)
+            return lambda: value
+        buffer = self.buffers[operand.buffer]
+        rows = [lesser(row, self.warp.arguments.rows - 1) for row in self.rows]
+        if isinstance(operand, RowPartials):
+            merges = [start_merge(operand, buffer, row, self.warp.quad) for row in rows]
+            return lambda: Value([[merge()] for merge in merges])
+        rows = [divide(row, buffer.rows)[1] for row in rows] if operand.cyclic else rows
+        addresses = [buffer.address(operand.dtype, row, operand.column) for row in rows]
+        value = Value([load("global", address, operand.dtype) for address in addresses])
+        return lambda: value
+
+    def warm(self, chunk: Register, chunks: int) -> None:
+        """Start bringing the per-column values of some chunks into the cache."""
+        for span in self.segment.reads:
+            if isinstance(span, Columns):
+                column = self.warp.lane * (128 // ITEM_BYTES[span.dtype])
+                wanted = column < (span.period or chunks * span.chunk)
+                column += 0 if span.period else chunk * span.chunk
+                address = self.buffers[span.buffer].address(span.dtype, 0, span.column + column)
+                prefetch("L1", address, wanted & (column < span.width))
+
+    def begin(self) -> None:
+        self.known: dict[Read, Value] = {x: finish() for x, finish in self.pending.items()}
+        self.running = {
+            operand: [Running(operand.how), Running(operand.how)]
+            for operand in self.segment.writes
+            if isinstance(operand, RowPartials)
+        }
+
+    def step(self, route: Route, accumulators: Sequence[Value] = ()) -> None:
+        """Read, compute and write the route's current chunk."""
+        place, segment = route(0), self.segment
+        assert place is not None
+        values = dict(self.known)
+        values.update({x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)})  # fmt: skip
+        values.update(self.warp.take(loaded_tiles(segment), route).items())
+        operands = [self._repeated(x, values[x]) for x in segment.reads]
+        results = segment.function(*accumulators, *operands)
+        tiles = {}
+        for target, result in zip(segment.writes, results, strict=True):
+            value = each(lambda x: x, result)
+            if isinstance(target, Tile):
+                tiles[target] = value
+            elif isinstance(target, RowPartials):
+                self._reduce_rows(target, value, place)
+            elif isinstance(target, ColumnPartials):
+                self._reduce_columns(target, value, place)
+            else:
+                assert isinstance(target, Rows)
+                for r, row in enumerate(self.rows):
+                    address = self.buffers[target.buffer].address(target.dtype, row, target.column)
+                    only = self.live[r] & (self.warp.quad == 0) & (place.chunk == 0)
+                    store("global", address, target.dtype, value.row(r), only)
+        self.warp.send(tiles, place)
+
+    def finish(self, part: Register) -> None:
+        """Leave the row reductions as the partials numbered `part`."""
+        for operand, pair in self.running.items():
+            for running, row, live in zip(pair, self.rows, self.live, strict=True):
+                only = live & (self.warp.quad == 0)
+                running.leave(operand, self.buffers[operand.buffer], part, row, only)
+
+    @staticmethod
+    def _repeated(operand: Read, value: Value) -> Value:
+        if isinstance(operand, Span) and operand.period:
+            return Value([row * (operand.chunk // operand.period) for row in value.rows])
+        return value
+
+    def _column(self, first: Register, run: int, register: Register) -> Register:
+        """The column of one of this thread's registers, in the chunk that starts at `first`."""
+        lap, offset = (divmod if isinstance(register, int) else divide)(register, run)
+        return Int32(first + self.warp.quad * run) + (lap * 4 * run + offset)
+
+    def _columns(self, span: Columns | Index, place: Place) -> Value:
+        first = 0 if span.period else place.chunk * span.chunk
+        columns = [self._column(first, span.run, i) for i in range(span.stored // 4)]
+        if isinstance(span, Index):
+            return Value([[column + span.column for column in columns]])
+        count = min(span.run, 16 // ITEM_BYTES[span.dtype])
+        count = 1 if span.width % count or span.column % count else count
+        ragged = not span.period and (self.overhang or span.width % span.chunk)
+        base = self.buffers[span.buffer].address(span.dtype, 0, span.column)
+        size, registers = ITEM_BYTES[span.dtype], []
+        for column in columns[::count]:
+            offset = (lesser(column, span.width - count) if ragged else column) * size
+            registers += load("global", base + offset, span.dtype, count)
+        return Value([registers])
+
+    def _reduce_rows(self, target: RowPartials, value: Value, place: Place) -> None:
+        first = place.chunk * target.chunk
+        for r, running in enumerate(self.running[target]):
+            registers = list(map(Float32, value.row(r)))
+            if target.width % target.chunk:
+                registers = [
+                    choose(self._column(first, target.run, i) < target.width, x, running.neutral)
+                    for i, x in enumerate(registers)
+                ]
+            running.add(registers, first < target.width if self.overhang else True)
+
+    def _reduce_columns(self, target: ColumnPartials, value: Value, place: Place) -> None:
+        upper, lower = ([choose(self.live[r], Float32(x), 0) for x in value.row(r)] for r in (0, 1))
+        sums, first = [a + b for a, b in zip(upper, lower, strict=True)], Int32(0)
+        for lanes in (4, 8, 16):  # each exchange also halves the columns that a thread keeps
+            if len(sums) % 2:
+                sums = [x + exchange(x, lanes) for x in sums]
+                continue
+            half, high = len(sums) // 2, (self.warp.lane & lanes) != 0
+            pairs = zip(sums[:half], sums[half:], strict=True)
+            sums = [choose(high, b, a) + exchange(choose(high, a, b), lanes) for a, b in pairs]
+            first += choose(high, Int32(half), 0)
+        buffer, part = self.buffers[target.buffer], divide(self.row, STRIP)[0]
+        for i, total in enumerate(sums):
+            column = self._column(place.chunk * target.chunk, target.run, first + i)
+            only = (column < target.width) & (self.row < self.warp.arguments.rows)
+            store("global", buffer.address("f32", part, target.column + column), "f32", [total], only)

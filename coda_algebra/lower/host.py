@@ -1,0 +1,285 @@
+"""A pass as a Python function that allocates buffers and launches kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import sympy
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node, Size
+from coda_algebra.lower import unfused
+from coda_algebra.lower.chunking import ROWS, on_a_chunk
+from coda_algebra.lower.declarations import Declaration
+from coda_algebra.lower.device.operands import STRIP, Tile
+from coda_algebra.lower.flat import Refused, width
+from coda_algebra.lower.flattening import Matrix, count
+from coda_algebra.lower.naming import Namespace
+from coda_algebra.lower.segments import Partials, Target, analyse
+from coda_algebra.lower.statements import Statements
+from coda_algebra.planner.steps import Loop, Pass, Step, unrolled
+
+_MANY_HEADS = 256  # with more columns than this to a result, one block would sum them too slowly
+
+
+def bare_products(step: Step) -> list[Node]:
+    """The step's matmuls if it computes nothing else, which makes it a job for cuBLAS."""
+    found = []
+    for node in step.outputs:
+        while node.op == "cast" and node.dtype.is_floating_point and node not in step.inputs:
+            node = node.inputs[0]
+        if node.op != "matmul" or node.rank != 2 or not set(node.inputs) <= set(step.inputs):
+            return []
+        found.append(node)
+    return found if step.kind == "gemm" and len(found) == 1 else []
+
+
+def viewed(node: Node, stored: Mapping[Node, object]) -> Node:
+    """The value in memory that `node` is a view of."""
+    while node not in stored and node.op in ("reshape", "permute", "slice", "expand"):
+        node = node.inputs[0]
+    return node
+
+
+class Host:
+    """Writes one pass. `declare` puts a kernel into the module, and returns its global name."""
+
+    def __init__(
+        self,
+        names: Namespace,
+        wishes: Mapping[Node, str],
+        symbols: Sequence[sympy.Symbol],
+        declare: Callable[[Declaration, Step], str],
+    ) -> None:
+        self.names, self.wishes, self.declare = names, dict(wishes), declare
+        self.symbols = {x: sympy.Symbol(names.fresh(x.name)) for x in (*symbols, ROWS)}
+        self.code = Statements()
+        self.stored: dict[Node, Partials | None] = {}
+        self.values: dict[Node, str] = {}  # in the node's shape
+        self.matrices: dict[Node, tuple[str, tuple[Size, int]]] = {}  # as a kernel left them
+        self.partials: dict[Node, str] = {}
+        self.places: dict[Node, str] = {}  # a loop's outputs: the rows that this chunk fills
+        self.sums: dict[Node, str] = {}  # a loop's outputs: the running totals
+        self.spent: set[Node] = set()  # temporaries that no later step reads
+
+    def function(self, name: str, work: Pass, held: Sequence[Partials | None], saved: int) -> str:
+        """The first inputs arrive as `held` says, and the last `saved` outputs leave as they lie."""
+        parameters = [self._name(node) for node in work.inputs]
+        for i, (node, parameter) in enumerate(zip(work.inputs, parameters, strict=True)):
+            self.stored[node] = held[i] if i < len(held) else None
+            (self.partials if self.stored[node] else self.values)[node] = parameter
+        if parameters:  # a number may come as a tensor on the CPU
+            self.code.add(f"device = {parameters[max(range(len(parameters)), key=lambda i: work.inputs[i].rank)]}.device")  # fmt: skip
+        self._steps(work.steps, [*work.inputs, *work.outputs])
+        first = len(work.outputs) - saved
+        results = [self._result(node) for node in work.outputs[:first]]
+        results += [self.partials.get(node) or self.value(node) for node in work.outputs[first:]]
+        self.code.add(f"return [{', '.join(results)}]")
+        sizes = [x.name for symbol, x in self.symbols.items() if symbol != ROWS]
+        return f"def {name}({', '.join([*parameters, *sizes])}):\n{self.code.text()}"
+
+    # ---- Values ---------------------------------------------------------------------------------
+
+    def _wish(self, node: Node) -> str | None:
+        named = viewed(node, self.wishes)
+        return self.wishes.get(named) or (named.attrs[0] if named.op == "input" else None)
+
+    def _name(self, node: Node) -> str:
+        return self.names.fresh(self._wish(node))
+
+    def _size(self, size: Size) -> str:
+        if isinstance(size, int):
+            return str(size)
+        return str(sympy.pycode(size.xreplace(self.symbols), fully_qualified_modules=True))
+
+    def _shape(self, shape: Sequence[Size]) -> str:
+        return f"({', '.join(map(self._size, shape))}{',' * (len(shape) == 1)})"
+
+    def value(self, node: Node) -> str:
+        """An expression for a stored value or a view of one, with any partials merged."""
+        if node in self.values:
+            return self.values[node]
+        if held := self.stored.get(node):
+            rows = self.partials[node] + f"[:{held.count}]" * (held.how == "max")
+            how = "sum" if held.how == "columns" else held.how
+            return f'merged({rows}, "{how}").view({self._shape(node.shape)}).to({node.dtype})'
+        if node in self.matrices:
+            name, shape = self.matrices[node]
+            return name if shape == node.shape else f"{name}.reshape({self._shape(node.shape)})"
+        operands = [self.value(x) for x in node.inputs]
+        return unfused.expression(node, operands, str(node.dtype), self._size)
+
+    def _result(self, node: Node) -> str:
+        """Users get no padding between rows."""
+        source = viewed(node, self.stored)
+        columns = self.matrices[source][1][1] if source in self.matrices else 0
+        if columns > 1 and columns * source.dtype.itemsize % 16:
+            self.values[source] = self.code.assign(self._name(source), f"{self.value(source)}.contiguous()")  # fmt: skip
+            del self.matrices[source]
+        return self.value(node)
+
+    def _matrix(self, matrix: Matrix) -> str:
+        node, shape = matrix.node, (matrix.rows, matrix.columns)
+        if self.stored.get(node):
+            return self.partials[node]
+        if node in self.matrices and self.matrices[node][1] == shape:
+            return self.matrices[node][0]
+        text = self.value(node) + ".to(device)" * (viewed(node, self.stored).rank == 0)
+        return text if node.shape == shape else f"{text}.reshape({self._shape(shape)})"
+
+    def _empty(self, rows: str, columns: int, dtype: torch.dtype, padded: bool = False) -> str:
+        if padded and columns > 1 and columns * dtype.itemsize % 16:
+            return f"empty({rows}, {columns}, {dtype}, device)"
+        return f"torch.empty(({rows}, {columns}), dtype={dtype}, device=device)"
+
+    # ---- Steps ----------------------------------------------------------------------------------
+
+    def _steps(self, steps: Sequence[Step | Loop], kept: Sequence[Node]) -> None:
+        made = {x: None for step in unrolled(steps) for x in step.outputs}
+        needed = [{viewed(x, made) for x in kept}]
+        for step in reversed(steps[1:]):
+            reads = (viewed(x, made) for inner in unrolled([step]) for x in inner.inputs)
+            needed.insert(0, needed[0].union(reads))
+        for step, later in zip(steps, needed, strict=False):
+            self.spent = made.keys() - later
+            if isinstance(step, Loop):
+                self._loop(step)
+                continue
+            if products := bare_products(step):
+                self._product(step.outputs[0], products[0])
+            elif step.kind == "torch":
+                self._unfused(step, widened=False)
+            else:
+                try:
+                    body = analyse(step.inputs, step.outputs, self.stored)
+                    self._launch(Declaration(body, dict(self.stored), self._wish), step)
+                except Refused as refusal:
+                    self.code.add(f"# Unfused, since {' '.join(str(refusal).split())}.")
+                    self._unfused(step, widened=True)
+            for node in step.outputs:
+                self.stored.setdefault(node, None)
+
+    def _product(self, node: Node, product: Node) -> None:
+        operands, dtype = ", ".join(map(self.value, product.inputs)), product.inputs[0].dtype
+        if node in self.sums:
+            total = self.values[node] = self.sums.pop(node)
+            self.code.add(f"{total} = product({operands}, {total})")
+        elif node.dtype != dtype:
+            self.values[node] = self.code.assign(self._name(node), f"product({operands}).to({node.dtype})")  # fmt: skip
+        else:
+            place = f", out={self.places.pop(node)}" if node in self.places else ""
+            self.values[node] = self.code.assign(self._name(node), f"torch.mm({operands}{place})")
+
+    def _unfused(self, step: Step, widened: bool) -> None:
+        """With `widened`, it computes in float32 and rounds at the end, as its kernel would."""
+
+        def dtype(node: Node) -> torch.dtype:
+            wide = widened and node.dtype.is_floating_point
+            return torch.promote_types(node.dtype, torch.float32) if wide else node.dtype
+
+        texts: dict[Node, str] = {}
+
+        def operand(node: Node) -> str:
+            if node not in texts:
+                text = self.value(node) if node.op != "const" else unfused.expression(node, [], str(dtype(node)), self._size)  # fmt: skip
+                if node.op != "const" and dtype(node) != node.dtype:
+                    text = text.removesuffix(f".to({node.dtype})") + f".to({dtype(node)})"
+                texts[node] = self.code.assign(self._name(node), text)
+            return texts[node]
+
+        given = set(step.inputs)
+        for node in ir.topological(step.outputs, stop=given):
+            if node in given or node.op == "const":
+                continue
+            if widened and node.op == "matmul" and node.rank == 2 and given >= set(node.inputs):
+                text = f"product({', '.join(map(self.value, node.inputs))})"
+            else:
+                operands = [
+                    unfused.number(x, self._size) if x.op == "const" and unfused.takes_number(node, i) else operand(x)
+                    for i, x in enumerate(node.inputs)
+                ]  # fmt: skip
+                text = unfused.expression(node, operands, str(dtype(node)), self._size)
+            texts[node] = self.code.assign(self._name(node), text)
+        for node in step.outputs:
+            self.values[node] = name = operand(node)
+            if dtype(node) != node.dtype and node not in self.sums:
+                self.code.add(f"{name} = {name}.to({node.dtype})")
+
+    def _launch(self, kernel: Declaration, step: Step) -> None:
+        rows, arguments = self._size(kernel.body.rows), {}
+        for key in kernel.buffers:
+            arguments[key] = self._matrix(key) if isinstance(key, Matrix) else self._allocate(kernel, key)
+        numbers = [unfused.number(node, self._size) for node in kernel.numbers]
+        self.code.add(f"{self.declare(kernel, step)}({', '.join([rows, *arguments.values(), *numbers])})")
+        for node, total in kernel.body.totals.items():
+            target, self.stored[node] = kernel.reduction(total)
+            self.partials[node] = arguments[target]
+        for target, name in arguments.items():
+            if isinstance(target, Target) and target.how == "columns":
+                node, columns = target.node, count(target.node.shape)
+                self.stored[node], self.partials[node] = Partials("columns"), name
+                if width(target.value) != columns:
+                    shrunk = ".sum(0)" * (width(target.value) > _MANY_HEADS * columns)
+                    self.code.add(f"{name} = {name}{shrunk}.view(-1, {columns})")
+
+    def _allocate(self, kernel: Declaration, target: Target) -> str:
+        node, rows, columns = target.node, self._size(kernel.body.rows), width(target.value)
+        name = self.names.fresh(kernel.buffers[target])
+        if target in kernel.parts:
+            parts = kernel.parts[target] * (2 if target.how == "sumexp" else 1)
+            return self.code.assign(name, f"torch.empty(({parts}, {rows}), dtype=torch.float32, device=device)")  # fmt: skip
+        if target.how == "columns":
+            return self.code.assign(name, self._empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32))  # fmt: skip
+        fresh = self._empty(rows, columns, node.dtype, padded=target.how == "tile")
+        self.matrices[node] = name, (kernel.body.rows, columns)
+        return self.code.assign(name, self.places.pop(node, None) or self._reusable(kernel, target) or fresh)
+
+    def _reusable(self, kernel: Declaration, target: Target) -> str | None:
+        """A temporary that the target can overwrite: each chunk is read once, just before."""
+        if target.how != "tile" or len(kernel.segments) > 1 or kernel.body.domain != "rows":
+            return None
+        segment = kernel.segments[0]
+        for matrix, name in kernel.buffers.items():
+            if not (isinstance(matrix, Matrix) and matrix.node in self.spent and matrix.node in self.matrices):
+                continue
+            spans = [x for x in (*segment.reads, *segment.writes) if x.buffer in (name, kernel.buffers[target])]  # fmt: skip
+            alike = {(x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None for x in spans}  # fmt: skip
+            owners = [x for x in kernel.buffers if isinstance(x, Matrix) and viewed(x.node, self.stored) is matrix.node]  # fmt: skip
+            whole = self.matrices[matrix.node][1] == (kernel.body.rows, width(target.value))
+            if len(alike) == len(owners) == 1 and whole:
+                self.spent.remove(matrix.node)
+                return self.matrices[matrix.node][0]
+        return None
+
+    def _loop(self, loop: Loop) -> None:
+        steps, moved = on_a_chunk(loop)
+        self.wishes |= {new: wish for old, new in moved.items() if (wish := self._wish(old))}
+        total, rows = loop.sliced[0].shape[0], self._size(ROWS)
+        start = self.names.fresh("start")
+        part = f"[{start} : {start} + {rows}]"
+        wholes = {x: self.code.assign(self._name(x), self.value(x)) for x in loop.sliced}
+        for node in loop.stacked:
+            columns = count(node.shape[1:])
+            name = self.code.assign(self._name(node), self._empty(self._size(total), columns, node.dtype, True))  # fmt: skip
+            self.matrices[node], self.places[moved[node]] = (name, (total, columns)), name + part
+        sums = {node: self.code.assign(self._name(node), "None") for node in loop.summed}
+        self.sums = {moved[node]: name for node, name in sums.items()}
+        with self.code.loop(f"for {start} in range(0, {self._size(total)}, {loop.rows}):"):
+            self.code.add(f"{rows} = min({loop.rows}, {self._size(total)} - {start})")
+            for node, whole in wholes.items():
+                self.stored[moved[node]] = None
+                self.values[moved[node]] = self.code.assign(self._name(node), whole + part)
+            self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)])
+            for node, place in self.places.items():
+                self.code.add(f"{place} = {self.value(node)}.reshape({rows}, -1)")
+            for node, name in self.sums.items():
+                wide = torch.promote_types(node.dtype, torch.float32)
+                term = self.value(node).removesuffix(f".to({node.dtype})") + f".to({wide})"
+                self.code.add(f"{name} = {term} if {name} is None else {name} + {term}")
+        self.places, self.sums = {}, {}
+        for node, name in sums.items():
+            self.values[node] = name
+            if node.dtype != torch.float32:
+                self.code.add(f"{name} = {name}.to({node.dtype})")
+        self.stored |= dict.fromkeys((*loop.stacked, *loop.summed))

@@ -1,0 +1,134 @@
+"""Runs a generated module on the CPU, so that all but the device library is tested without a GPU.
+
+Functions see tensors of one chunk each. Columns past a ragged edge hold NaN.
+"""
+
+import functools
+import math
+import re
+from types import SimpleNamespace
+
+import torch
+
+from coda_algebra.lower import module as lowering
+from coda_algebra.lower.device import kernel, operands
+from coda_algebra.lower.device.operands import (
+    ColumnPartials,
+    Columns,
+    Index,
+    Number,
+    RowPartials,
+    Rows,
+    Scalar,
+)
+
+
+def _groups(x, size):
+    return x.unflatten(1, (-1, size))
+
+
+def _join(*parts, widths):
+    rows = max(len(part) for part in parts)
+    grouped = [_groups(x.expand(rows, -1), w) for x, w in zip(parts, widths, strict=True)]
+    return torch.cat(grouped, 2).flatten(1)
+
+
+def _lifted(function):
+    return lambda *xs: function(*map(torch.as_tensor, xs))
+
+
+_SAME = "exp log tanh sigmoid erf sin cos sqrt rsqrt maximum minimum where absolute less".split()
+_RENAMED = {"at_most": "le", "equal": "eq", "differs": "ne", "both": "logical_and",
+            "either": "logical_or", "negation": "logical_not", "power": "pow"}  # fmt: skip
+VOCABULARY = {name: _lifted(getattr(torch, _RENAMED.get(name, name))) for name in [*_SAME, *_RENAMED]}
+VOCABULARY |= {
+    "inf": math.inf,
+    "real": _lifted(torch.Tensor.float),
+    "integer": _lifted(torch.Tensor.long),
+    "pick": lambda x, start, stop, of: _groups(x, of)[..., start:stop].flatten(1),
+    "join": _join,
+    "fold": lambda how, x, of: _groups(x, of).sum(2) if how == "sum" else _groups(x, of).amax(2),
+    "spread": lambda x, over: x.repeat_interleave(over, 1),
+    "widen": lambda x, columns: torch.as_tensor(x).reshape(-1, 1).expand(-1, columns),
+}
+
+
+def _chunk(matrix, index, size):
+    part = matrix[:, index * size : (index + 1) * size]
+    part = part.float() if part.is_floating_point() else part
+    return torch.nn.functional.pad(part, (0, size - part.shape[1]), value=math.nan if part.is_floating_point() else 0)
+
+
+class Kernel(kernel.Kernel):
+    def __call__(self, rows, *arguments):
+        names = [*self.buffers, *(number.buffer for number in self.numbers)]
+        self.given, self.rows = dict(zip(names, arguments, strict=True)), rows
+        assert all(self.given[name].ndim == 2 for name in self.buffers)
+        for segment in self.segments:
+            products = [
+                sum(self._factor(a) @ self._factor(b) for a, b in zip(segment.left, rights, strict=True))
+                for rights in segment.right
+            ]
+            chunks = [
+                segment.function(
+                    *(_chunk(x, i, segment.chunk) for x in products),
+                    *(self._read(x, i) for x in segment.reads),
+                )
+                for i in range(-(-segment.width // segment.chunk))
+            ]
+            for target, pieces in zip(segment.writes, zip(*chunks, strict=True), strict=True):
+                pieces = [torch.atleast_2d(torch.as_tensor(x)).expand(rows, -1) for x in pieces]
+                self._write(segment, target, pieces)
+        kernel.counts["emulated"] += 1
+
+    def _factor(self, x):
+        block = self.given[x.buffer][x.row :, x.column :][: x.rows, : x.columns].float()
+        return block.T if x.transposed else block
+
+    def _read(self, x, index):
+        if isinstance(x, Number):
+            return torch.tensor([[self.given[x.buffer]]])
+        buffer = torch.arange(x.column + x.width)[None] if isinstance(x, Index) else self.given[x.buffer]
+        if isinstance(x, RowPartials):
+            return kernel.merged(buffer[: x.count * (1 + (x.how == "sumexp"))], x.how)[:, None]
+        if isinstance(x, ColumnPartials):
+            buffer = buffer.sum(0, keepdim=True)
+        if getattr(x, "cyclic", False):
+            buffer = buffer[torch.arange(self.rows) % len(buffer)]
+        buffer = buffer[:, x.column :]
+        if isinstance(x, Rows | Scalar) or x.width == 1:
+            return _chunk(buffer, 0, 1)
+        if x.period:
+            return _chunk(buffer, 0, x.period).repeat(1, x.chunk // x.period)
+        return _chunk(buffer[:, : x.width], index, x.chunk)
+
+    def _write(self, segment, x, pieces):
+        buffer = self.given[x.buffer]
+        if isinstance(x, Rows):
+            buffer[:] = pieces[0]
+            return
+        assert all(piece.shape[1] == x.chunk for piece in pieces)
+        value = torch.cat(pieces, 1)[:, : x.width]
+        if isinstance(x, RowPartials):
+            parts = self.tiling.parts(segment)
+            for i, part in enumerate(value.tensor_split(parts, 1), x.first):
+                buffer[i] = part.sum(1) if x.how == "sum" else part.amax(1)
+                if x.how == "sumexp":
+                    buffer[x.count + i] = (part - buffer[i, :, None]).exp().nan_to_num(0).sum(1)
+            return
+        if isinstance(x, ColumnPartials):
+            value = torch.stack([strip.sum(0) for strip in value.split(operands.STRIP)])
+        buffer[:, x.column : x.column + x.width] = value[:1] if isinstance(x, Columns) else value
+
+
+def executors(schedule):
+    """Stands in for `runtime.gpu.executors`."""
+    source = re.sub(r"^from .*$", "", lowering.source([schedule]), flags=re.MULTILINE)
+    scope = {**vars(operands), **vars(kernel), **VOCABULARY, "Kernel": Kernel}
+    scope["cute"] = SimpleNamespace(jit=lambda function: function)
+    exec(source, scope)
+
+    def run(name, tensors, sizes):
+        return scope[name](*tensors, *(sizes[x] for x in lowering.symbols(schedule)))
+
+    return tuple(functools.partial(run, name) for name in lowering.function_names(0, 1))
