@@ -23,7 +23,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for package, names in _PACKAGES.items():
         if name in names:
-            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), name)
+            value = globals()[name] = getattr(
+                importlib.import_module(f"{__name__}.{package}"), name
+            )
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

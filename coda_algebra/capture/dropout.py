@@ -1,0 +1,59 @@
+"""Split dropout into drawing a mask, which PyTorch does, and applying it, which fuses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from coda_algebra import ir
+from coda_algebra.capture.fragments import Fragment
+from coda_algebra.capture.program import Program
+from coda_algebra.capture.tokens import is_weight_product
+from coda_algebra.capture.values import example, operands, shape_of
+
+_DRAW = Fragment(reason="random numbers are drawn by PyTorch, as they are in eager", random=True)
+
+
+def dropout_mask(shape: list[int], dtype: torch.dtype, device: torch.device, p: float) -> Tensor:
+    """Draw the mask that `dropout` would draw for a contiguous tensor of this type."""
+    return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), p, True)[1]
+
+
+def apply_dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
+    return x * keep * (1 / (1 - p))
+
+
+def split_dropout(program: Program) -> None:
+    """Split each dropout that follows a GEMM. Any other is best left as one op."""
+    after_gemm: set[fx.Node] = set()
+    for node, fragment in list(program.fragments.items()):
+        if node.target is F.dropout and fragment.random and after_gemm.intersection(operands(node)):
+            _split(node, program)
+        fragment = program.fragments[node]
+        if fragment.result is not None and all(map(is_weight_product, fragment.products)):
+            if fragment.products or after_gemm.intersection(operands(node)):
+                after_gemm.add(node)
+
+
+def _split(node: fx.Node, program: Program) -> None:
+    given: dict[str, Any] = dict(zip(("input", "p"), node.args, strict=False)) | dict(node.kwargs)
+    source, p = given["input"], given.get("p", 0.5)
+    x = example(source)
+    if (
+        not isinstance(p, float)
+        or p == 1
+        or program.fragments[node].writes
+        or not x.is_contiguous()
+    ):
+        return
+    shape = shape_of(x)
+    with program.graph.inserting_before(node), x.fake_mode:
+        sizes = [program.symbols.argument(size) for size in shape]
+        mask = program.graph.call_function(dropout_mask, (sizes, x.dtype, x.device, p))
+        program.add(mask, node, torch.empty_like(x, dtype=torch.bool), _DRAW)
+    value, keep = ir.input("#0", shape, x.dtype), ir.input("#1", shape, torch.bool)
+    node.target, node.args, node.kwargs = apply_dropout, (source, mask, p), {}
+    program.fragments[node] = Fragment((value, keep), value * keep * (1 / (1 - p)))

@@ -1,0 +1,180 @@
+"""Cut a program into the calls that stay in PyTorch and the groups that become regions.
+
+Calls that stay keep their order. A call with a meaning waits until one of those needs its value, or
+has an effect; then it runs together with every waiting call that it is connected to. So a group
+reaches from one attention to the next.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from coda_algebra.capture.fragments import Fragment
+from coda_algebra.capture.program import Program
+from coda_algebra.capture.tokens import is_weight_product
+from coda_algebra.capture.values import example, is_parameter, operands, storages, tensors
+
+PREPARATION = "it prepares masks, tables or labels, and reads no activation or weight"
+_BATCHED = "both operands change from one batch entry to the next, so neither is a weight"
+
+
+@dataclass(eq=False)
+class Group:
+    """Connected calls that can run as one, just ahead of the node `before`."""
+
+    members: list[fx.Node] = field(default_factory=list)
+    before: fx.Node | None = None
+
+
+@dataclass
+class Partition:
+    groups: list[Group]
+    reasons: dict[fx.Node, str]
+    """Why each of the other calls stays in PyTorch."""
+
+
+def is_pick(node: fx.Node) -> bool:
+    """Whether a node takes one tensor out of another's tuple."""
+    return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)  # type: ignore[arg-type]
+
+
+def partition(program: Program) -> Partition:
+    while True:
+        reasons = _reasons_to_stay(program)
+        groups = []
+        for group in _connect(program, reasons):
+            reason = _reason_not_to_fuse(group, program)
+            if reason:
+                reasons.update(dict.fromkeys(group.members, reason))
+            else:
+                groups.append(group)
+        # A private write that stays in PyTorch does happen, so no reader may be moved across it.
+        late = [
+            n for n in reasons if program.fragments[n].writes and not program.is_visible_write(n)
+        ]
+        if not late:
+            return Partition(groups, reasons)
+        program.changed.update(*(storages(operands(node)[0]) for node in late))
+
+
+def _holds_data(node: fx.Node) -> bool:
+    """Whether an input of the graph is an activation or a weight."""
+    return is_parameter(node) or any(
+        x.is_floating_point() and (x.requires_grad or x.ndim >= 2) for x in tensors(node)
+    )
+
+
+def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
+    reasons: dict[fx.Node, str] = {}
+    data = {node for node in program.graph.find_nodes(op="placeholder") if _holds_data(node)}
+    for node in program.graph.nodes:
+        fragment = program.fragments.get(node)
+        if fragment is None:
+            continue
+        sources = operands(node)
+        if data.intersection(sources) or _multiplies_by_weight(fragment):
+            data.add(node)
+        if tensors(node) and node not in data and not fragment.ordered:
+            reasons[node] = PREPARATION
+        elif (
+            is_pick(node)
+            and sources
+            and sources[0] not in reasons
+            and sources[0].op != "placeholder"
+        ):
+            pass
+        elif fragment.result is None:
+            reasons[node] = fragment.reason
+        elif program.is_visible_write(node):
+            reasons[node] = "it changes in place a tensor that is also seen elsewhere"
+        elif program.is_view(node) and program.changed & storages(node):
+            reasons[node] = "it is a view of a tensor that is changed in place"
+        elif not all(map(is_weight_product, fragment.products)):
+            reasons[node] = _BATCHED
+        elif _is_free_slice(node, fragment) and (
+            sources[0] in reasons or sources[0].op == "placeholder"
+        ):
+            reasons[node] = PREPARATION
+    return reasons
+
+
+def _multiplies_by_weight(fragment: Fragment) -> bool:
+    """Whether a call holds a true GEMM, and not just an outer product."""
+    return any(is_weight_product(p) and p.inputs[0].shape[-1] != 1 for p in fragment.products)
+
+
+def _is_free_slice(node: fx.Node, fragment: Fragment) -> bool:
+    """Whether a call takes part of a table. PyTorch does that at no cost if there is no gradient."""
+    if not (fragment.only_moves and fragment.uses("slice")):
+        return False
+    return not any(x.requires_grad for x in tensors(node)) and not is_parameter(operands(node)[0])
+
+
+def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:
+    done: list[Group] = []
+    waiting: dict[fx.Node, Group] = {}  # members, and the activations that they read
+    position = {node: i for i, node in enumerate(program.graph.nodes)}
+
+    def run(groups: list[Group], before: fx.Node) -> None:
+        for group in dict.fromkeys(groups):
+            group.members.sort(key=position.__getitem__)
+            group.before = before
+            done.append(group)
+        for node in [node for node, group in waiting.items() if group.before]:
+            del waiting[node]
+
+    computed: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        fragment = program.fragments.get(node)
+        if fragment and node not in reasons:
+            links = [
+                x for x in operands(node) if not is_parameter(x) and reasons.get(x) != PREPARATION
+            ]
+            group, *others = dict.fromkeys([waiting[x] for x in links if x in waiting] or [Group()])
+            for other in others:
+                group.members += other.members
+                waiting.update({x: group for x, owner in waiting.items() if owner is other})
+            group.members.append(node)
+            computed.add(node)
+            waiting.update(dict.fromkeys([*links, node], group))
+        elif node.op == "output" or (fragment and (fragment.ordered or fragment.writes)):
+            run(list(waiting.values()), node)
+        else:
+            needed = [x for x in node.all_input_nodes if x in waiting and x in computed]
+            run([waiting[x] for x in needed if x in waiting[x].members], node)
+    return done
+
+
+def _reason_not_to_fuse(group: Group, program: Program) -> str:
+    fragments = [program.fragments[node] for node in group.members]
+    dtypes = {product.dtype for fragment in fragments for product in fragment.products}
+    if not dtypes and not _deserves_row_kernel(group, program):
+        return "no GEMM is next to it, and it is too little work for a kernel of its own"
+    dtypes = dtypes or {x.dtype for node in group.members for x in tensors(node)}
+    on_gpu = tensors(group.members[0])[0].is_cuda
+    if on_gpu and not dtypes & {torch.bfloat16, torch.float16}:
+        return "the kernels take bfloat16 and float16: use autocast, or convert the model"
+    return ""
+
+
+def _deserves_row_kernel(group: Group, program: Program) -> bool:
+    """Whether calls reduce rows of a fixed width and do other work too, as a norm does."""
+    neighbours = {x for node in group.members for x in (*node.all_input_nodes, *node.users)}
+    products = (
+        p for x in neighbours if x in program.fragments for p in program.fragments[x].products
+    )
+    if not all(map(is_weight_product, products)):
+        return False  # attention written out: its rows are as long as the sequence
+    nodes = [x for node in group.members for x in program.fragments[node].nodes]
+    reduces = any(
+        x.op in ("sum", "max")
+        and x.rank > 1
+        and x.attrs[0] == (x.rank - 1,)
+        and isinstance(x.inputs[0].shape[-1], int)
+        for x in nodes
+    )
+    return reduces and sum(x.op not in ("const", "reshape", "permute") for x in nodes) > 3

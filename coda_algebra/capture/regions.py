@@ -1,0 +1,100 @@
+"""Turn the calls of a cut into a region for the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch import fx
+
+from coda_algebra import ir
+from coda_algebra.capture.boundary import Cut
+from coda_algebra.capture.partition import is_pick
+from coda_algebra.capture.program import Program
+from coda_algebra.capture.tokens import generalize
+from coda_algebra.capture.values import example, operands, origin, shape_of, tensors, user_name
+from coda_algebra.ir import Node, Size
+from coda_algebra.planner import Region
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A region, and how it fits into the traced graph."""
+
+    region: Region
+    positions: tuple[int, ...]
+    """For each output of the cut, its place among the region's. Equal values share one."""
+    sizes: dict[sympy.Symbol, Size]
+    """The region's symbols that no input shows as the size of an axis, in the graph's terms."""
+
+
+class Regions:
+    """Builds the regions of one program. Cuts that make the same calls are built once."""
+
+    def __init__(self, program: Program, arguments: Sequence[str]) -> None:
+        self.program, self.arguments = program, arguments
+        self.known: dict[Hashable, Traced] = {}
+
+    def __call__(self, cut: Cut) -> Traced:
+        index = {node: i for i, node in enumerate([*cut.inputs, *cut.members])}
+        calls = tuple(
+            (n.args[1] if is_pick(n) else self.program.fragments[n], *map(index.get, operands(n)))
+            for n in cut.members
+        )
+        key = calls, tuple(map(index.get, cut.outputs)), self.requires_grad(cut)
+        if key not in self.known:
+            self.known[key] = self.build(cut)
+        return self.known[key]
+
+    def requires_grad(self, cut: Cut) -> tuple[bool, ...]:
+        # A view of a weight claims a gradient even under `no_grad`, so ask the computed values.
+        computed = (node for node in cut.members if not self.program.is_view(node))
+        recorded = any(x.requires_grad for node in computed for x in tensors(node))
+        return tuple(recorded and example(node).requires_grad for node in cut.inputs)
+
+    def build(self, cut: Cut) -> Traced:
+        values: dict[fx.Node, Any] = {
+            node: ir.input(f"x{i}", shape_of(example(node)), example(node).dtype)
+            for i, node in enumerate(cut.inputs)
+        }
+        origins: dict[Node, str] = {}
+        for node in cut.members:
+            sources = [values[x] for x in operands(node)]
+            if is_pick(node):
+                values[node] = sources[0][node.args[1]]
+                continue
+            value = values[node] = self.program.fragments[node].apply(sources)
+            for made in ir.topological(value if isinstance(value, tuple) else [value], sources):
+                if made not in sources and made.op != "const":
+                    origins.setdefault(made, origin(node))
+        inputs = [values[node] for node in cut.inputs]
+        outputs = list(dict.fromkeys(values[node] for node in cut.outputs))
+        general = generalize(inputs, outputs)
+        new = general.nodes
+        graph = ir.Graph(
+            tuple(new[node] for node in inputs),
+            tuple(new[node] for node in outputs),
+            {new[node]: name for node, name in self.names(values).items() if node in new},
+            {new[node]: line for node, line in origins.items() if node in new and line},
+        )
+        examples = {
+            s: self.program.symbols.traced_value([size]) for s, size in general.sizes.items()
+        }
+        shown = {size for node in graph.inputs for size in node.shape}
+        return Traced(
+            Region(graph, self.requires_grad(cut), examples),
+            tuple(outputs.index(values[node]) for node in cut.outputs),
+            {symbol: size for symbol, size in general.sizes.items() if symbol not in shown},
+        )
+
+    def names(self, values: dict[fx.Node, Any]) -> dict[Node, str]:
+        """Give values the user's names, numbered where one is used again."""
+        names: dict[Node, str] = {}
+        for node, value in values.items():
+            name = user_name(node, self.arguments)
+            if name and isinstance(value, Node) and value not in names:
+                choices = (name if n == 1 else f"{name}_{n}" for n in range(1, len(values) + 2))
+                names[value] = next(choice for choice in choices if choice not in names.values())
+        return names

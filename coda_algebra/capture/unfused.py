@@ -1,0 +1,56 @@
+"""Describe, for a plan, the calls that stay in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch import fx
+
+from coda_algebra.capture.attention import is_attention
+from coda_algebra.capture.partition import PREPARATION
+from coda_algebra.capture.program import Program
+from coda_algebra.capture.values import elements, example, hint, op_name, operands, origin, tensors
+from coda_algebra.planner import Unfused
+
+_ATTENTION = "attention mixes tokens, and has a fused kernel of its own"
+
+
+def describe(program: Program, reasons: Mapping[fx.Node, str]) -> dict[fx.Node, Sequence[Unfused]]:
+    """Return an entry for each call that does work. All preparation shares one."""
+    working = [
+        node
+        for node in reasons
+        if (tensors(node) and not program.is_view(node)) or program.fragments[node].writes
+    ]
+    preparation = [node for node in working if reasons[node] == PREPARATION]
+    entries: dict[fx.Node, Sequence[Unfused]] = {}
+    for node in working:
+        if is_attention(node):
+            entries[node] = [_entry("scaled_dot_product_attention", _ATTENTION, [node], program)]
+        elif reasons[node] != PREPARATION:
+            entries[node] = [_entry(op_name(node), reasons[node], [node], program)]
+    if preparation:
+        entries[preparation[0]] = [_entry("preparation", PREPARATION, preparation, program)]
+    return entries
+
+
+def _entry(name: str, reason: str, nodes: Sequence[fx.Node], program: Program) -> Unfused:
+    moved = (x for node in nodes for source in (node, *operands(node)) for x in tensors(source))
+    return Unfused(
+        name,
+        reason,
+        origin(nodes[0]),
+        sum(elements(x) * x.itemsize for x in moved),
+        sum(_flops(node, program) for node in nodes),
+        any(x.requires_grad for node in nodes for x in tensors(node)),
+    )
+
+
+def _flops(node: fx.Node, program: Program) -> int:
+    """Count the multiplications and additions of matrix products. Attention is counted unmasked."""
+    if is_attention(node) and len(node.args) > 1:
+        return 4 * elements(example(node)) * hint(example(node.args[1]).shape[-2])  # type: ignore[arg-type]
+    return sum(
+        2 * program.symbols.traced_value((*product.shape, product.inputs[0].shape[-1]))
+        for product in program.fragments[node].products
+    )
