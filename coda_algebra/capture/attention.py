@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.nn.functional import scaled_dot_product_attention
 
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment
@@ -23,11 +23,12 @@ from coda_algebra.capture.values import example, operands, shape_of, storages
 Mask: TypeAlias = Tensor | bool | None
 """A mask as PyTorch takes it, or True for the causal one."""
 
+_ATTENTION = scaled_dot_product_attention
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def is_attention(node: fx.Node) -> bool:
-    return node.target in (F.scaled_dot_product_attention, attention)
+    return node.target in (_ATTENTION, attention)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: Any) -> Tensor:
@@ -37,7 +38,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: 
     # Only the half-precision kernels without a mask read grouped heads on a GPU.
     if repeats > 1 and (dense or (query.is_cuda and (query.itemsize > 2 or query.shape[3] > 256))):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    return F.scaled_dot_product_attention(
+    return scaled_dot_product_attention(
         query,
         key,
         value,
@@ -80,7 +81,7 @@ def _remembering(build: Callable[..., Tensor]) -> Callable[..., Mask]:
 def speed_up_attention(program: Program) -> None:
     simplify = functools.cache(functools.partial(_simplify, program))
     for node in list(program.fragments):
-        if node.target is not F.scaled_dot_product_attention or program.fragments[node].ordered:
+        if node.target is not _ATTENTION or program.fragments[node].ordered:
             continue
         given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
         query, key, value = (given.pop(name) for name in _ARGUMENTS[:3])

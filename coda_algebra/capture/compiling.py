@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -19,12 +20,6 @@ from coda_algebra.capture.twin import twin_of
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-    skip_nnmodule_hook_guards=False,  # notice hooks that are added after the first call
-    optimize_ddp=False,  # regions release gradients layer by layer without cuts inside a layer
-    specialize_float=True,  # an epsilon is a constant, even if two models disagree on it
-    recompile_limit=64,  # training and evaluation, with and without masks, at 1 token and many
-)
 _serial = itertools.count()
 
 
@@ -62,6 +57,20 @@ def argument_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+def _settings() -> Callable[[], Callable[[], None]]:
+    """Return a function that applies our Dynamo settings, and returns one that undoes them."""
+    config: Any = torch._dynamo.config
+    # A notice that is logged once would otherwise break the graph on every call.
+    notices = {method for name, method in vars(logging.Logger).items() if name.endswith("_once")}
+    return config._make_closure_patcher(
+        skip_nnmodule_hook_guards=False,  # notice hooks that are added after the first call
+        optimize_ddp=False,  # regions release gradients layer by layer without cuts inside one
+        specialize_float=True,  # an epsilon is a constant, even if two models disagree on it
+        recompile_limit=max(64, config.recompile_limit),  # modes x masks x (1 token or many)
+        ignore_logging_functions=config.ignore_logging_functions | notices,
+    )
+
+
 def traced(
     function: Callable[..., Any], compiler: Callable[..., Any], **flags: Any
 ) -> Callable[..., Any]:
@@ -72,13 +81,14 @@ def traced(
 
     # Dynamo keeps its traces on the code object, and what it learns about sizes under its name.
     entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_serial)}")
+    apply_settings = _settings()
     optimized = torch.compile(entry, backend=compiler, **flags)
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        restore = _settings()
+        restore = apply_settings()
         try:
             return optimized(*args, **kwargs)
         except torch._dynamo.exc.TorchRuntimeError as error:

@@ -24,8 +24,10 @@ class CaptureWarning(UserWarning):
 def explained(error: Exception) -> CaptureError:
     """Rewrite an error that Dynamo met while running an op on fake tensors."""
     text = str(error)
-    found = _CAUSE.search(text)
-    cause = found[3] if found else text.partition("\n")[0]
+    if found := _CAUSE.search(text):
+        cause = found[3]
+    else:
+        cause = (re.findall("Explanation: (.*)", text) or text.splitlines())[0]
     cause = re.sub(r"Unhandled FakeTensor Device Propagation for [^,]*, ", "", cause)
     operands = [
         f"{dtype or 'float32'}[{size.rstrip(',')}] on {device or 'cpu'}"

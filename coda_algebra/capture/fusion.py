@@ -119,8 +119,8 @@ class _Rewriter:
                 call = self.call(edge.region, new)
                 calls[call] = [self.regions(edge.region).region]
             for view in edge.views:
+                _tolerate_any_strides(view, self.program)
                 new[view] = self.graph.node_copy(view, lambda x: new.get(x, x))
-                _tolerate_any_strides(new[view], self.program)
             for cut in edge.deferred:
                 new[cut.outputs[0]] = self.call_later(cut)
         inside = set(group.members)

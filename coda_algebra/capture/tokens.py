@@ -195,8 +195,8 @@ def _resized(node: Node, inputs: list[Node], shape: Shape, general: General) -> 
             growth = inputs[0].shape[axis] - general.renamed(node.inputs[0].shape[axis])
             if shape[axis] != general.renamed(node.shape[axis]):
                 return ir.slice(inputs[0], axis, start, stop + growth, step)
-            growth *= start != 0  # a fixed number of tokens is counted from the end
-            return ir.slice(inputs[0], axis, start + growth, stop + growth, step)
+            shift = 0 if start == 0 else growth  # a fixed number of tokens counts from the end
+            return ir.slice(inputs[0], axis, start + shift, stop + shift, step)
     return ir.rebuild(node, inputs)
 
 
