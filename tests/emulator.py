@@ -45,6 +45,7 @@ VOCABULARY |= {
     "inf": math.inf,
     "real": _lifted(torch.Tensor.float),
     "integer": _lifted(torch.Tensor.long),
+    "rounded": lambda x, dtype: x.to({"bf16": torch.bfloat16, "f16": torch.float16}[dtype]).float(),
     "pick": lambda x, start, stop, of: _groups(x, of)[..., start:stop].flatten(1),
     "join": _join,
     "fold": lambda how, x, of: _groups(x, of).sum(2) if how == "sum" else _groups(x, of).amax(2),
@@ -118,6 +119,8 @@ class Kernel(kernel.Kernel):
             return
         if isinstance(x, ColumnPartials):
             value = torch.stack([strip.sum(0) for strip in value.split(operands.STRIP)])
+        if getattr(x, "adds", False) and self.given[operands.FIRST_ROW.buffer]:
+            value = value + buffer[:, x.column : x.column + x.width]
         buffer[:, x.column : x.column + x.width] = value[:1] if isinstance(x, Columns) else value
 
 

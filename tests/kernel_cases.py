@@ -172,13 +172,25 @@ def log_sum_exp(k=72, v=5001):
 
 
 @case
-def chunked_head(k=72, v=1003):
+def chunked_head(k=72, v=1003, skip=False):
     x, w, labels, z, hit, top, total, _ = _head(k, v)
+    live = ir.lt(labels, 150 if skip else v)
     logits, lse = narrow(z), top + ir.log(total)
-    dz = narrow(ir.exp(wide(logits) - lse) - wide(hit))
+    dz = narrow(ir.where(live, ir.exp(wide(logits) - lse) - wide(hit), 0))
     dx, dw = dz @ w, wide(ir.permute(dz, (1, 0)) @ x)
-    body = steps(("gemm", [logits, top, total]), ("merge", [lse]), ("rows", [dz]), ("gemm", [dx]), ("gemm", [dw]))
-    return schedule((Loop(body, 128, (x, labels), (lse, dx), (dw,)),), [lse, dx, dw])
+    losses = ir.where(live, lse, 0)
+    loss = ir.sum(losses, 0)
+    *body, mask = steps(
+        ("gemm", [logits, top, total]), ("merge", [lse, losses, loss]), ("merge", [loss * 2]),
+        ("rows", [dz]), ("gemm", [dx]), ("gemm", [dw]), ("merge", [live]),
+    )  # fmt: skip
+    loop = Loop(tuple(body), 512, (x, labels), (losses, dx), (dw, loss * 2), live if skip else None)
+    return schedule((mask, loop), [losses, dx, dw, loss * 2])
+
+
+@case
+def chunked_head_that_skips_rows():
+    return chunked_head(skip=True)
 
 
 def draw(planned, tokens, device):

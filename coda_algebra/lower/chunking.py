@@ -37,4 +37,4 @@ def on_a_chunk(loop: Loop) -> tuple[list[Step], dict[Node, Node]]:
     def moved(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         return tuple(new.get(x, x) for x in nodes)
 
-    return [replace(s, inputs=moved(s.inputs), outputs=moved(s.outputs)) for s in loop.steps], new
+    return [replace(s, inputs=moved(s.inputs), outputs=moved(s.outputs), rounded=moved(s.rounded)) for s in loop.steps], new

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from coda_algebra.ir import Node
 from coda_algebra.lower import tiling as tilings
@@ -17,6 +19,13 @@ from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Body, Group, Partials, Sink, Stored, Target
 
 
+class InLoop(NamedTuple):
+    """What a kernel inside a loop must know."""
+
+    sums: Container[Node]  # outputs that are added up over the chunks
+    live: Matrix | None  # the count of live rows, if the loop has put them first
+
+
 @dataclass
 class Declaration:
     """A kernel, and what the host must pass to it."""
@@ -24,6 +33,7 @@ class Declaration:
     body: Body
     stored: Stored
     wish: Callable[[Node], str | None]
+    loop: InLoop | None = None
     buffers: dict[Matrix | Target, str] = field(default_factory=dict)
     numbers: dict[Node, str] = field(default_factory=dict)
     segments: list[op.Segment] = field(default_factory=list)
@@ -41,7 +51,15 @@ class Declaration:
                 self._first[sink] = self.parts.get(sink.target, 0)
                 self.parts[sink.target] = self._first[sink] + self.choice.tiling.parts(bare)
         self._leaves = [self._add_segment(group, chunk) for group, chunk in groups]
+        live = self.loop and self.body.domain != "columns" and self.loop.live
+        wanted = live or any(map(self.adds, self.buffers))
+        self.chunk = op.Chunk(self._buffer(live) if live else "") if wanted else None
         self.source("checked")
+
+    def adds(self, key: Matrix | Target) -> bool:
+        """Whether the kernel itself adds its chunk's share into a loop's total."""
+        summed = isinstance(key, Target) and self.loop and key.node in self.loop.sums
+        return bool(summed and key.how == "tile" and key.node.dtype == torch.float32)  # type: ignore[union-attr]
 
     def reduction(self, total: Node) -> tuple[Target, Partials]:
         """The buffer that holds a flat `total`."""
@@ -128,7 +146,7 @@ class Declaration:
         name, dtype = self._buffer(target), storage(target.node.dtype)
         match target.how:
             case "tile":
-                return self._tile(name, dtype, **span)
+                return self._tile(name, dtype, adds=self.adds(target), **span)
             case "rows":
                 return op.Rows(name, dtype)
             case "vector":
@@ -158,6 +176,7 @@ class Declaration:
             results = [sink.value for sink in group.sinks]
             functions.append(function_source(title, parameters, group.nodes, results, wishes, chunk))
             entries.append(_show_segment(title, segment))
+        entries += [f"chunk={_show(self.chunk)}"] * (self.chunk is not None)
         listed = "".join(f"    {entry},\n" for entry in entries).replace("'", '"')
         return "\n\n\n".join([*functions, f"{name} = Kernel(\n{listed})"])
 

@@ -25,7 +25,7 @@ SPELLINGS = {
 
 VOCABULARY = sorted(
     {*SPELLINGS.values(), "sqrt", "rsqrt", "real", "integer", "inf", "power"}
-    | {"pick", "join", "fold", "spread", "widen"}
+    | {"pick", "join", "fold", "spread", "widen", "rounded"}
 )
 _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(5)
 _INLINE = 44  # characters of a subexpression that is used once
@@ -107,6 +107,8 @@ def _render(node: Node, texts: Mapping[Node, _Text], chunk: Callable[[Node], int
             return _Text(f"{operands[0].at(_ATOM)} ** {exponent}", _POWER)
         case "cast":
             return call("real" if node.dtype.is_floating_point else "integer")
+        case "rounded":
+            return call("rounded", f'"{node.attrs[0]}"')
         case "pick":
             return call("pick", *map(str, node.attrs[:2]), f"of={node.attrs[2]}")
         case "join":

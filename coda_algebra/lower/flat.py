@@ -1,7 +1,7 @@
 """A step's body as matrices: every reshape, slice and broadcast becomes one of a few column moves.
 
 Flat nodes have the shape `(tall, width)`, where `tall` says whether the value differs from row to
-row. Besides elementwise ops there are leaves (`load`, `index`, `product`, `const`), the moves
+row. Besides elementwise ops (with `rounded`) there are leaves (`load`, `index`, `product`, `const`), the moves
 `pick`, `join`, `fold`, `spread` and `widen` of `device/values.py`, and `total`, which reduces a row.
 """
 
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from coda_algebra.ir import Node, is_elementwise, topological
+from coda_algebra.ir import Node, topological
 
 LEAVES = ("load", "index", "product")  # their attrs are (source, first column, period)
 
@@ -132,7 +132,7 @@ def repeat(x: Node, times: int) -> Node:
 
 def is_elementwise_flat(node: Node) -> bool:
     moves = ("pick", "join", "fold", "spread", "widen", "total", *LEAVES)
-    return node.op not in moves and is_elementwise(node.op)
+    return node.op not in (*moves, "const")
 
 
 def _whole(value: Fraction) -> int:

@@ -14,6 +14,7 @@ from coda_algebra.ir import Node, Size
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused
+from coda_algebra.planner.steps import Step
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def block(node: Node, stored: Container[Node]) -> Block:
 class Flattener:
     """Flattens the nodes of one step, and finds how many rows it has."""
 
-    def __init__(self, inputs: Sequence[Node], stored: Container[Node]) -> None:
-        self.inputs, self.stored = set(inputs), stored
+    def __init__(self, step: Step, stored: Container[Node]) -> None:
+        self.inputs, self.stored, self.rounded = set(step.inputs), stored, step.rounded
         self.rows: Size = 1
         self.origins: dict[Node, Node] = {}  # flat node -> the IR node that it first stood for
         self._done: dict[tuple[Node, int], Node] = {}
@@ -85,7 +86,10 @@ class Flattener:
         """Flatten `node`, whose first `lead` axes (one or none) count rows."""
         key = node, min(lead, node.rank)
         if key not in self._done:
-            result = self._done[key] = self._flatten(*key)
+            result = self._flatten(*key)
+            if node in self.rounded and node.dtype.itemsize == 2:
+                result = flat.elementwise("rounded", [result], (storage(node.dtype),), result.dtype)
+            self._done[key] = result
             self.origins.setdefault(result, node)
         return self._done[key]
 

@@ -11,14 +11,15 @@ from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.lower import unfused
 from coda_algebra.lower.chunking import ROWS, on_a_chunk
-from coda_algebra.lower.declarations import Declaration
+from coda_algebra.lower.declarations import Declaration, InLoop
 from coda_algebra.lower.device.operands import STRIP, Tile
 from coda_algebra.lower.flat import Refused, width
 from coda_algebra.lower.flattening import Matrix, count
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.lower.segments import Partials, Target, analyse
+from coda_algebra.lower.segments import Partials, Stored, Target, analyse
 from coda_algebra.lower.statements import Statements
-from coda_algebra.planner.steps import Loop, Pass, Step, unrolled
+from coda_algebra.lower.tiling import beats_cublas
+from coda_algebra.planner.steps import Loop, Pass, Step, unrolled, viewed
 
 _MANY_HEADS = 256  # with more columns than this to a result, one block would sum them too slowly
 
@@ -35,11 +36,16 @@ def bare_products(step: Step) -> list[Node]:
     return found if step.kind == "gemm" and len(found) == 1 else []
 
 
-def viewed(node: Node, stored: Mapping[Node, object]) -> Node:
-    """The value in memory that `node` is a view of."""
-    while node not in stored and node.op in ("reshape", "permute", "slice", "expand"):
-        node = node.inputs[0]
-    return node
+def refusal(step: Step) -> str | None:
+    """Why no generated kernel can run a step that should have one."""
+    if step.kind == "torch":
+        return None
+    stored = dict.fromkeys(viewed(node) for node in step.inputs)
+    try:
+        Declaration(analyse(step, stored), stored, lambda node: None)
+    except Refused as reason:
+        return str(reason)
+    return None
 
 
 class Host:
@@ -61,6 +67,8 @@ class Host:
         self.partials: dict[Node, str] = {}
         self.places: dict[Node, str] = {}  # a loop's outputs: the rows that this chunk fills
         self.sums: dict[Node, str] = {}  # a loop's outputs: the running totals
+        self.in_loop: InLoop | None = None
+        self.first_row = ""  # of the loop's chunk
         self.spent: set[Node] = set()  # temporaries that no later step reads
 
     def function(self, name: str, work: Pass, held: Sequence[Partials | None], saved: int) -> str:
@@ -146,19 +154,28 @@ class Host:
             if isinstance(step, Loop):
                 self._loop(step)
                 continue
-            if products := bare_products(step):
+            kernel = self._kernel(step, self.stored)
+            if isinstance(kernel, Declaration):
+                self._launch(kernel, step)
+            elif products := bare_products(step):
                 self._product(step.outputs[0], products[0])
-            elif step.kind == "torch":
-                self._unfused(step, widened=False)
             else:
-                try:
-                    body = analyse(step.inputs, step.outputs, self.stored)
-                    self._launch(Declaration(body, dict(self.stored), self._wish), step)
-                except Refused as refusal:
-                    self.code.add(f"# Unfused, since {' '.join(str(refusal).split())}.")
-                    self._unfused(step, widened=True)
+                if kernel:
+                    self.code.add(f"# Unfused, since {' '.join(kernel.split())}.")
+                self._unfused(step, widened=bool(kernel))
             for node in step.outputs:
                 self.stored.setdefault(node, None)
+
+    def _kernel(self, step: Step, stored: Stored) -> Declaration | str | None:
+        """The step's kernel, or why it cannot have one, or None if PyTorch is to run it."""
+        if step.kind == "torch":
+            return None
+        try:
+            kernel = Declaration(analyse(step, stored), dict(stored), self._wish, self.in_loop)
+        except Refused as refusal:
+            return str(refusal)
+        skips = self.in_loop and self.in_loop.live
+        return kernel if skips or not bare_products(step) or beats_cublas(kernel.body) else None
 
     def _product(self, node: Node, product: Node) -> None:
         operands, dtype = ", ".join(map(self.value, product.inputs)), product.inputs[0].dtype
@@ -200,6 +217,8 @@ class Host:
                     for i, x in enumerate(node.inputs)
                 ]  # fmt: skip
                 text = unfused.expression(node, operands, str(dtype(node)), self._size)
+            if widened and node in step.rounded:
+                text = f"({text}).to({node.dtype}).to({dtype(node)})"
             texts[node] = self.code.assign(self._name(node), text)
         for node in step.outputs:
             self.values[node] = name = operand(node)
@@ -211,6 +230,7 @@ class Host:
         for key in kernel.buffers:
             arguments[key] = self._matrix(key) if isinstance(key, Matrix) else self._allocate(kernel, key)
         numbers = [unfused.number(node, self._size) for node in kernel.numbers]
+        numbers += [self.first_row] * (kernel.chunk is not None)
         self.code.add(f"{self.declare(kernel, step)}({', '.join([rows, *arguments.values(), *numbers])})")
         for node, total in kernel.body.totals.items():
             target, self.stored[node] = kernel.reduction(total)
@@ -225,13 +245,20 @@ class Host:
 
     def _allocate(self, kernel: Declaration, target: Target) -> str:
         node, rows, columns = target.node, self._size(kernel.body.rows), width(target.value)
+        if kernel.adds(target):
+            total = self.sums.pop(node)
+            self.code.add(f"{total} = {self._empty(rows, columns, node.dtype, True)} if {total} is None else {total}")  # fmt: skip
+            self.matrices[node] = total, (kernel.body.rows, columns)
+            return total
         name = self.names.fresh(kernel.buffers[target])
+        skips = bool(self.in_loop and self.in_loop.live)  # skipped rows must add nothing
         if target in kernel.parts:
             parts = kernel.parts[target] * (2 if target.how == "sumexp" else 1)
             return self.code.assign(name, f"torch.empty(({parts}, {rows}), dtype=torch.float32, device=device)")  # fmt: skip
         if target.how == "columns":
-            return self.code.assign(name, self._empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32))  # fmt: skip
+            return self.code.assign(name, self._empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32) + ".zero_()" * skips)  # fmt: skip
         fresh = self._empty(rows, columns, node.dtype, padded=target.how == "tile")
+        fresh += ".zero_()" * (skips and kernel.body.rows != ROWS and target.how == "tile")
         self.matrices[node] = name, (kernel.body.rows, columns)
         return self.code.assign(name, self.places.pop(node, None) or self._reusable(kernel, target) or fresh)
 
@@ -256,20 +283,28 @@ class Host:
         steps, moved = on_a_chunk(loop)
         self.wishes |= {new: wish for old, new in moved.items() if (wish := self._wish(old))}
         total, rows = loop.sliced[0].shape[0], self._size(ROWS)
-        start = self.names.fresh("start")
+        start = self.first_row = self.names.fresh("start")
         part = f"[{start} : {start} + {rows}]"
+        cut, live = part, None
+        if loop.live is not None and not any(step.kind == "torch" or refusal(step) for step in steps):
+            live = Matrix(ir.input("live", (1, 1), torch.int64), 1, 1)
+            order, inverse, alive = map(self.names.fresh, ("order", "inverse", "live"))
+            self.code.add(f"{order}, {inverse}, {alive} = live_first({self.value(loop.live)})")
+            self.values[live.node], cut = alive, f".index_select(0, {order}{part})"
         wholes = {x: self.code.assign(self._name(x), self.value(x)) for x in loop.sliced}
         for node in loop.stacked:
             columns = count(node.shape[1:])
-            name = self.code.assign(self._name(node), self._empty(self._size(total), columns, node.dtype, True))  # fmt: skip
+            fresh = self._empty(self._size(total), columns, node.dtype, True) + ".zero_()" * bool(live)
+            name = self.code.assign(self._name(node), fresh)
             self.matrices[node], self.places[moved[node]] = (name, (total, columns)), name + part
         sums = {node: self.code.assign(self._name(node), "None") for node in loop.summed}
         self.sums = {moved[node]: name for node, name in sums.items()}
+        self.in_loop = InLoop(set(self.sums), live)
         with self.code.loop(f"for {start} in range(0, {self._size(total)}, {loop.rows}):"):
             self.code.add(f"{rows} = min({loop.rows}, {self._size(total)} - {start})")
             for node, whole in wholes.items():
                 self.stored[moved[node]] = None
-                self.values[moved[node]] = self.code.assign(self._name(node), whole + part)
+                self.values[moved[node]] = self.code.assign(self._name(node), whole + cut)
             self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)])
             for node, place in self.places.items():
                 self.code.add(f"{place} = {self.value(node)}.reshape({rows}, -1)")
@@ -277,9 +312,10 @@ class Host:
                 wide = torch.promote_types(node.dtype, torch.float32)
                 term = self.value(node).removesuffix(f".to({node.dtype})") + f".to({wide})"
                 self.code.add(f"{name} = {term} if {name} is None else {name} + {term}")
-        self.places, self.sums = {}, {}
+        self.places, self.sums, self.in_loop = {}, {}, None
+        for name, _ in (self.matrices[node] for node in loop.stacked if live):
+            self.code.add(f"{name} = {name}.index_select(0, {inverse})")
         for node, name in sums.items():
             self.values[node] = name
-            if node.dtype != torch.float32:
-                self.code.add(f"{name} = {name}.to({node.dtype})")
+            self.code.add(f"{name} = {name}.reshape({self._shape(node.shape)}).to({node.dtype})")
         self.stored |= dict.fromkeys((*loop.stacked, *loop.summed))

@@ -13,15 +13,16 @@ from coda_algebra.ir import Node
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
-from coda_algebra.lower.host import Host, bare_products, viewed
+from coda_algebra.lower.host import Host, bare_products
+from coda_algebra.lower.host import refusal as _refusal
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import analyse
-from coda_algebra.planner.steps import Pass, Step, unrolled
+from coda_algebra.planner.steps import Pass, Step, unrolled, viewed
 
 _IMPORTS = {
-    "kernel": ["Kernel", "empty", "merged", "product"],
+    "kernel": ["Kernel", "empty", "live_first", "merged", "product"],
     "operands": [
-        "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling", "Index", "Number",
+        "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling", "Index", "Number",
         "RowPartials", "RowTiling", "Rows", "Scalar", "Segment", "Staging", "Tile",
     ],
     "values": VOCABULARY,
@@ -90,6 +91,11 @@ def source(schedules: Sequence[Schedule]) -> str:
     return f"{_HEADER}\n\n{_imports(body)}\n\n\n{body}\n"
 
 
+def refusal(step: Step) -> str | None:
+    """Why a step that should be a generated kernel runs unfused on the GPU, if it does."""
+    return None if bare_products(step) else _refusal(step)
+
+
 def _imports(body: str) -> str:
     used = set(re.findall(r"(?<![\w.\"])[A-Za-z]\w*", body))
     lines = [*(["import math", ""] * ("math" in used)), "import torch", "from cutlass import cute", ""]
@@ -99,19 +105,3 @@ def _imports(body: str) -> str:
     return "\n".join(lines).rstrip()
 
 
-def refusal(step: Step) -> str | None:
-    """Why a step that should be a generated kernel runs unfused on the GPU, if it does."""
-    if step.kind == "torch" or bare_products(step):
-        return None
-    stored = dict.fromkeys(viewed(node, {}) for node in step.inputs)
-    try:
-        Declaration(analyse(step.inputs, step.outputs, stored), stored, lambda node: None)
-    except Refused as reason:
-        return str(reason)
-    return None
-
-
-def refusals(schedule: Schedule) -> list[str]:
-    """The refusals of all the schedule's steps."""
-    passes = [schedule.forward, *filter(None, [schedule.backward])]
-    return [why for work in passes for step in unrolled(work.steps) if (why := refusal(step))]

@@ -18,6 +18,7 @@ from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Flattener, count, storage
+from coda_algebra.planner.steps import Step
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
 
@@ -76,12 +77,12 @@ class Body:
     origins: Mapping[Node, Node]
 
 
-def analyse(inputs: Sequence[Node], outputs: Sequence[Node], stored: Stored) -> Body:
-    """Raises `Refused` if no kernel computes the outputs."""
-    if len(ir.topological(outputs, stop=set(inputs))) > MAX_NODES:
+def analyse(step: Step, stored: Stored) -> Body:
+    """Raises `Refused` if no kernel computes the step."""
+    if len(step.body) > MAX_NODES:
         raise Refused(f"it has more than {MAX_NODES} operations")
-    flatten = Flattener(inputs, stored)
-    targets = [_target(node, flatten) for node in outputs]
+    flatten = Flattener(step, stored)
+    targets = [_target(node, flatten) for node in step.outputs]
     totals = {t.node: t.value for t in targets if t.value.op == "total" and t.how == "rows"}
     targets = [target for target in targets if target.node not in totals]
     nodes = ir.topological([*totals.values(), *(target.value for target in targets)])
@@ -118,6 +119,7 @@ def _target(node: Node, flatten: Flattener) -> Target:
         if value.dtype == torch.float32 or counts:
             return Target(node, "columns", value)
     value = flatten(node, int(node.rank > 1))
+    value = value.inputs[0] if value.op == "rounded" and node in flatten.rounded else value
     return Target(node, "tile" if width(value) > 1 else "rows", value)
 
 

@@ -41,6 +41,11 @@ def choose(body: Body) -> Choice:
     return min(options, key=lambda choice: _cost(body, choice))
 
 
+def beats_cublas(body: Body) -> bool:
+    """Whether a GEMM without an epilogue is better off as a generated kernel."""
+    return False
+
+
 def _traffic(group: Group) -> tuple[float, float]:
     """Bytes loaded and stored as tiles, for each column of the segment."""
     loads = [n for n in group.nodes if n.op == "load" and tall(n) and width(n) > 1]

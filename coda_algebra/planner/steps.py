@@ -60,6 +60,7 @@ class Loop:
     sliced: tuple[Node, ...]  # the steps' inputs from outside that are cut along axis 0
     stacked: tuple[Node, ...]  # outputs that leave the loop, each chunk filling its own rows
     summed: tuple[Node, ...]  # outputs that leave the loop, added up over chunks in float32
+    live: Node | None = None  # a row where this is False adds exactly 0 to every output
 
 
 @dataclass(frozen=True)

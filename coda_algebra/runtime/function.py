@@ -16,7 +16,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Sizes
 from coda_algebra.planner import Schedule, plan_region
 from coda_algebra.planner.steps import VIEWS, viewed
-from coda_algebra.runtime import reference
+from coda_algebra.runtime import gpu, reference
 from coda_algebra.runtime.reference import Executor
 
 _NOTHING = contextlib.nullcontext()
@@ -24,6 +24,8 @@ _NOTHING = contextlib.nullcontext()
 
 def executors(schedule: Schedule, device: torch.device) -> tuple[Executor, Executor | None]:
     """Return what runs the forward and the backward on a device."""
+    if gpu.is_hopper(device):
+        return gpu.executors(schedule)
     backward = schedule.backward and reference.executor(schedule.backward)
     return reference.executor(schedule.forward), backward
 

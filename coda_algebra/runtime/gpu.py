@@ -17,10 +17,14 @@ from torch import Tensor
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device.build import build, cache_folder
 from coda_algebra.lower.device.kernel import counts
+from coda_algebra.runtime.reference import Executor
 
-__all__ = ["counts", "executors", "imported"]
+__all__ = ["counts", "executors", "imported", "is_hopper"]
 
-Executor = Callable[[Sequence[Tensor], Mapping[Any, int]], Sequence[Tensor]]
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def imported(source: str) -> ModuleType:

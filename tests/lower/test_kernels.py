@@ -7,7 +7,7 @@ from kernel_cases import CASES, check
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("tokens", [1, 301])
+@pytest.mark.parametrize("tokens", [1, 601])
 def test_generated_module_is_right_when_emulated(name, tokens):
     planned = CASES[name]()
     assert "Unfused" not in lowering.source([planned])

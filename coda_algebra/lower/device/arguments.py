@@ -11,8 +11,8 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from quack.copy_utils import get_tma_desc_addr
 
-from coda_algebra.lower.device.operands import ITEM_BYTES, STRIP, Number, Scalar, Segment, Tile
-from coda_algebra.lower.device.ptx import Register, load
+from coda_algebra.lower.device.operands import BAND, FIRST_ROW, ITEM_BYTES, STRIP, Number, Scalar, Segment, Tile
+from coda_algebra.lower.device.ptx import Register, choose, lesser, load
 from coda_algebra.lower.device.values import Value
 
 ELEMENTS = {
@@ -64,7 +64,7 @@ class Arguments:
 
     rows: Register
     processors: Register
-    buffers: Mapping[str, Buffer]
+    buffers: dict[str, Buffer]
     numbers: Mapping[str, Register]
     descriptors: dict[Tile, Register] = field(default_factory=dict)
 
@@ -96,6 +96,18 @@ class Arguments:
         """On the device: find each tile's descriptor."""
         for tile, atom in zip(tiles_of(segments), atoms, strict=True):
             self.descriptors[tile] = Int64(get_tma_desc_addr(atom).toint())
+
+    def skip_dead_rows(self, kernel: Any) -> None:
+        """On the device, after the previous kernel: stop at the last band that has a live row."""
+        if not (kernel.chunk and kernel.chunk.live):
+            return
+        (live,) = load("global", self.buffers[kernel.chunk.live].base, "i64")
+        left = Int32(choose(live > 0, live, 1) - self.numbers[FIRST_ROW.buffer])
+        limit = choose(left > 0, (left + BAND - 1) & -BAND, 0)
+        summed = [x.buffer for s in kernel.segments for x in s.left if x.transposed]
+        for name in summed:  # a GEMM that sums over the rows gets shallower, not shorter
+            self.buffers[name] = self.buffers[name]._replace(rows=lesser(self.buffers[name].rows, limit))
+        self.rows = choose(limit > 0, self.rows, 0) if summed else lesser(self.rows, limit)
 
     def scalar(self, operand: Scalar | Number) -> Value:
         if isinstance(operand, Number):

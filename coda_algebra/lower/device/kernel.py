@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 
 from coda_algebra.lower.device.operands import (
+    FIRST_ROW,
+    ITEM_BYTES,
     STRIP,
+    Chunk,
     Columns,
     Factor,
     Index,
@@ -59,28 +62,35 @@ def _processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
+    """The bits that must be clear in a buffer's address and in its pitch, and if its rows repeat."""
+    boxed = [x for x in uses if isinstance(x, Tile | Factor)]
+    pitch = max((16 // ITEM_BYTES[getattr(x, "dtype", "bf16")] - 1 for x in boxed), default=0)
+    aligned = boxed or any(isinstance(x, Columns) for x in uses)
+    return 15 if aligned else 0, pitch, any(isinstance(x, Tile) and x.cyclic for x in uses)
+
+
+def live_first(live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An order of rows with the live ones first, its inverse, and their count. No host sync."""
+    live = live.flatten()
+    order = live.argsort(descending=True, stable=True)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(live), device=live.device))
+    return order, inverse, live.sum().view(1, 1)
+
+
 class Kernel:
     """Call it with the number of rows, a matrix for each of `buffers`, and then its numbers."""
 
-    def __init__(self, buffers: str, tiling: Tiling, *segments: Segment) -> None:
-        self.buffers, self.tiling, self.segments = buffers.split(), tiling, segments
+    def __init__(
+        self, buffers: str, tiling: Tiling, *segments: Segment, chunk: Chunk | None = None
+    ) -> None:
+        self.buffers, self.tiling, self.segments, self.chunk = buffers.split(), tiling, segments, chunk
         operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *sum(s.right, []))]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
+        self.numbers += [FIRST_ROW] * (chunk is not None)
         self.load: Callable[[], Callable[..., None]] | None = None  # set by `build`
         self._compiled: Callable[..., None] | None = None
-
-        def any_use(test: Callable[[Any], bool]) -> list[bool]:
-            return [any(x.buffer == name and test(x) for x in operands) for name in self.buffers]
-
-        # For each buffer: the low bits that must be clear in its address and its pitch.
-        self._needs = list(
-            zip(
-                [15 * x for x in any_use(lambda x: isinstance(x, Tile | Factor | Columns))],
-                [15 * x for x in any_use(lambda x: isinstance(x, Tile | Factor))],
-                any_use(lambda x: isinstance(x, Tile) and x.cyclic),
-                strict=True,
-            )
-        )
+        self._needs = [_needs([x for x in operands if x.buffer == name]) for name in self.buffers]
 
     @functools.cached_property
     def identity(self) -> str:
@@ -100,7 +110,8 @@ class Kernel:
                 return code.co_argcount, code.co_code, code.co_consts, code.co_names
             return x
 
-        text = repr(nameless([len(self.buffers), self.tiling, self.segments]))
+        live = self.chunk and self.chunk.live and order.index(self.chunk.live)
+        text = repr(nameless([len(self.buffers), self.tiling, self.segments, live]))
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, rows: int, *arguments: Any) -> None:
@@ -113,14 +124,14 @@ class Kernel:
             address, (height, width), (pitch, step) = matrix.data_ptr(), matrix.shape, matrix.stride()
             if (
                 address & address_bits
-                or (pitch_bits and (pitch * matrix.itemsize & pitch_bits or pitch < width))
+                or (pitch_bits and (pitch & pitch_bits or pitch < width))
                 or (step != 1 and width != 1)
             ):
                 copies.append(empty(height, width, matrix.dtype, matrix.device).copy_(matrix))
                 address, pitch = copies[-1].data_ptr(), copies[-1].stride(0)
             integers += (address, pitch, height)
-        for number, value in zip(self.numbers, arguments[len(self._needs) :], strict=True):
-            real = number.dtype == "f32"
+        for i, number in enumerate(self.numbers, len(self._needs)):
+            value, real = arguments[i], number.dtype == "f32"
             integers.append(struct.unpack("i", struct.pack("f", value))[0] if real else int(value))
         if self._compiled is None:
             assert self.load is not None, "call build() on the module first"

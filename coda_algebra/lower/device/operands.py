@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 STRIP = 16  # rows in a chunk
 DEPTH = 64  # of one stage of the mainloop
+BAND = 256  # a loop that skips rows does so in multiples of this
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 ITEM_BYTES = {"bool": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 
@@ -43,6 +44,7 @@ class Tile(Span):
 
     box: int = 0  # columns in a box; they take 16, 32, 64 or 128 bytes
     cyclic: bool = False  # the buffer has fewer rows than the kernel, and they repeat
+    adds: bool = False  # in a loop, every chunk after the first adds to what the buffer holds
 
     @property
     def box_bytes(self) -> int:
@@ -89,6 +91,9 @@ class Number:
 
     buffer: str
     dtype: str
+
+
+FIRST_ROW = Number("first row", "i64")
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,16 @@ class Segment:
     @property
     def tiles(self) -> list[Tile]:
         return [x for x in (*self.reads, *self.writes) if isinstance(x, Tile)]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A kernel inside a loop: its last argument is the number of the chunk's first row.
+
+    `live` names a buffer with one integer. Rows from that number on may be left alone.
+    """
+
+    live: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, Uint8, cute
+from cutlass import Boolean, Int32, Int64, Uint8, cute
 
 from coda_algebra.lower.device.arguments import Arguments
-from coda_algebra.lower.device.operands import ITEM_BYTES, STRIP, Staging, Tile
+from coda_algebra.lower.device.operands import FIRST_ROW, ITEM_BYTES, STRIP, Staging, Tile
 from coda_algebra.lower.device.ptx import (
     Register,
     asm,
@@ -31,6 +31,7 @@ _LOAD = (
     " [$0], [$1, {{$2, $3}}], [$4];"
 )
 _STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];"
+_ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [$1, {$2, $3}], [$0];"
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
 _STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
 
@@ -132,8 +133,12 @@ class Warp:
             cute.arch.sync_warp()
             for source, (tile, start) in zip(sources, batch, strict=True):
                 operands = self._coordinates(tile, start, place)
-                with cute.arch.elect_one():
+                first = self.arguments.numbers[FIRST_ROW.buffer] == 0 if tile.adds else True
+                with when(first), cute.arch.elect_one():
                     asm(_STORE, [], source, *operands)
+                if tile.adds:
+                    with when(first ^ Boolean(True)), cute.arch.elect_one():
+                        asm(_ADD, [], source, *operands)
                 cute.arch.cp_async_bulk_commit_group()
             self.counts[1] += len(batch)
 

@@ -65,12 +65,13 @@ class RowProgram(_Program):
         warp = Warp(arguments, self.tiling.staging, smem, self.tiling.warps, index)
         cute.arch.sync_threads()
         follow_previous_kernel()
+        arguments.skip_dead_rows(self.declared)
         strip, block = divide(cute.arch.block_idx()[0], self.tiling.blocks)
         part = block * self.tiling.warps + index
         for segment in self.segments:
             if segment.after:
                 cute.arch.sync_threads()
-            with when(part < self.tiling.parts(segment)):
+            with when((part < self.tiling.parts(segment)) & (strip * STRIP < arguments.rows)):
                 self._sweep(warp, segment, strip * STRIP, part)
         warp.drain()
 

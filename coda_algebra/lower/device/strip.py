@@ -141,11 +141,13 @@ class Strip:
         count = min(span.run, 16 // ITEM_BYTES[span.dtype])
         count = 1 if span.width % count or span.column % count else count
         ragged = not span.period and (self.overhang or span.width % span.chunk)
-        base = self.buffers[span.buffer].address(span.dtype, 0, span.column)
-        size, registers = ITEM_BYTES[span.dtype], []
-        for column in columns[::count]:
-            offset = (lesser(column, span.width - count) if ragged else column) * size
-            registers += load("global", base + offset, span.dtype, count)
+        buffer, size, registers = self.buffers[span.buffer], ITEM_BYTES[span.dtype], []
+        for i in range(0, len(columns), count):
+            column, skip = columns[0], i // span.run * 4 * span.run + i % span.run
+            if ragged:
+                column, skip = lesser(columns[i], span.width - count), 0
+            address = buffer.address(span.dtype, 0, span.column + column) + skip * size
+            registers += load("global", address, span.dtype, count)
         return Value([registers])
 
     def _reduce_rows(self, target: RowPartials, value: Value, place: Place) -> None:

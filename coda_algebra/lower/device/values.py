@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int64, cute
 
-from coda_algebra.lower.device.ptx import Register, asm, choose, exchange
+from coda_algebra.lower.device.ptx import Register, asm, choose, exchange, pack, unpack
 
 inf = math.inf
 _LOG2_E = math.log2(math.e)
@@ -158,6 +158,11 @@ def across_quad(how: str, x: Register) -> Register:
     for lanes in (1, 2):
         x = COMBINE[how](x, exchange(x, lanes))
     return x
+
+
+def rounded(x: Value, dtype: str) -> Value:
+    """The value as it is once stored in `dtype`."""
+    return Value([unpack(pack(row, dtype), dtype)[: len(row)] for row in x.rows])
 
 
 def widen(x: Any, columns: int) -> Value:
