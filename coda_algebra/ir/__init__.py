@@ -66,7 +66,7 @@ from coda_algebra.ir.composites import (
 )
 from coda_algebra.ir.constants import format_value
 from coda_algebra.ir.evaluation import apply, evaluate
-from coda_algebra.ir.graph import Graph, rebuild, substitute
+from coda_algebra.ir.graph import Graph, rebuild, resized, substitute
 from coda_algebra.ir.node import Node, dtype_name, topological
 from coda_algebra.ir.primitives import PRIMITIVES, Primitive, is_elementwise
 from coda_algebra.ir.printing import format_graph, formula, name_nodes
@@ -90,7 +90,8 @@ __all__ = [
     "iota", "is_elementwise", "le", "log", "log_softmax", "logical_and", "logical_not",
     "logical_or", "logsumexp", "lt", "matmul", "max", "maximum", "mean", "minimum", "mul",
     "name_nodes", "ne", "neg", "opaque", "pad", "permute", "positions", "pow", "product", "rebuild",
-    "relu", "reshape", "rsqrt", "sigmoid", "silu", "sin", "size_value", "slice", "softmax", "sqrt",
+    "relu", "reshape", "resized",
+    "rsqrt", "sigmoid", "silu", "sin", "size_value", "slice", "softmax", "sqrt",
     "squeeze", "sub", "substitute", "sum", "sum_to", "symbol", "tanh", "topological", "transpose",
     "unsqueeze", "where", "with_rank",
 ]  # fmt: skip

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from coda_algebra.ir import build
+from coda_algebra.ir.constants import exact
 from coda_algebra.ir.node import Node, topological
 from coda_algebra.ir.printing import format_graph
+from coda_algebra.ir.sizes import Size, as_shape, replaced
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,16 @@ def substitute(outputs: Iterable[Node], mapping: Mapping[Node, Node]) -> tuple[N
     new: dict[Node, Node] = {}
     for node in topological(roots, stop=mapping):
         new[node] = mapping.get(node) or rebuild(node, [new[x] for x in node.inputs])
+    return tuple(new[node] for node in roots)
+
+
+def resized(outputs: Iterable[Node], sizes: Mapping[Any, Size]) -> tuple[Node, ...]:
+    """Return the outputs with size symbols replaced, by numbers or by other expressions."""
+    roots = tuple(outputs)
+    new: dict[Node, Node] = {}
+    for node in topological(roots):
+        shape = as_shape(replaced(size, sizes) for size in node.shape)
+        attrs = tuple(replaced(attr, sizes) for attr in node.attrs)
+        attrs = (exact(attrs[0]),) if node.op == "const" else attrs
+        new[node] = build.make(node.op, [new[x] for x in node.inputs], attrs, shape, node.dtype)
     return tuple(new[node] for node in roots)

@@ -121,6 +121,16 @@ def whole_quotient(size: Size, divisor: Size) -> Size:
     return quotient
 
 
+def replaced(value: Any, sizes: Mapping[Any, Size]) -> Any:
+    """Replace symbols in a size. Anything that is not a sympy expression stays as it is."""
+    return as_size(value.xreplace(sizes)) if isinstance(value, sympy.Expr) else value
+
+
+def symbols_in(values: Iterable[Any]) -> list[sympy.Symbol]:
+    """The size symbols that occur in any of the values, sorted by name."""
+    return sorted({s for value in values for s in getattr(value, "free_symbols", ())}, key=str)
+
+
 def bind(expression: sympy.Expr, sizes: Sizes) -> sympy.Expr:
     """Return `expression` with every symbol replaced by its value in `sizes`."""
     values = {s: sympy.Integer(_lookup(s, sizes)) for s in expression.free_symbols}

@@ -21,7 +21,7 @@ from coda_algebra.ir.sizes import (
     whole_quotient,
 )
 
-_UNBOUNDED = 2**62
+UNBOUNDED = 2**62
 
 translates("view.default reshape _unsafe_view view_copy.default")(b.reshape)
 translates("view_as reshape_as")(lambda x, other: b.reshape(x, other.shape))
@@ -70,7 +70,7 @@ def broadcast_tensors(tensors: Sequence[Node]) -> tuple[Node, ...]:
 
 def _clipped(bound: Size, size: Size) -> Size:
     """Where a slice bound lands on an axis, by Python's rules."""
-    if isinstance(bound, int) and bound >= _UNBOUNDED:
+    if isinstance(bound, int) and bound >= UNBOUNDED:
         return size
     if not at_most(0, bound):
         return as_size(size + bound) if at_most(-bound, size) else 0

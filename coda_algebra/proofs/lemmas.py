@@ -1,0 +1,95 @@
+"""Guessing which intermediate values of two programs are equal, from their values on a sample."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.proofs.sampling import MAX_ELEMENTS, Sample, Sampler, largest_tensor
+from coda_algebra.proofs.specs import Domain, Signature
+
+_TOLERANCE = 1e-10
+_MAX_TWINS = 2
+
+
+def signature_of(nodes: Iterable[Node], domains: Mapping[str, Domain]) -> Signature:
+    return Signature(tuple(node for node in nodes if node.op == "input"), domains)
+
+
+def can_evaluate(nodes: Iterable[Node]) -> bool:
+    """Whether every node has a meaning, and is small when the symbolic sizes are."""
+    listed = list(nodes)
+    sizes = Sampler(signature_of(listed, {})).distinct_sizes()
+    with contextlib.suppress(ir.ShapeError):
+        return largest_tensor(listed, sizes) <= MAX_ELEMENTS and all(
+            n.op != "opaque" for n in listed
+        )
+    return False
+
+
+def all_values(roots: Sequence[Node], sample: Sample) -> dict[Node, Tensor]:
+    """Every node's value in float64."""
+    order = ir.topological(roots)
+    values = ir.evaluate(order, sample.values, sample.sizes, dtype=torch.float64)
+    return dict(zip(order, values, strict=True))
+
+
+def fingerprint(value: Tensor) -> float:
+    """A number that tells tensors apart, and that rounding errors barely move."""
+    weights = torch.arange(value.numel(), dtype=torch.float64).sin() + 2
+    return float(value.flatten().double() @ weights)
+
+
+class Twins:
+    """For a node of the right side, the nodes of the left side that may equal it."""
+
+    def __init__(
+        self,
+        lefts: Sequence[Node],
+        rights: Sequence[Node],
+        domains: Mapping[str, Domain],
+        by_value: bool,
+    ) -> None:
+        self.left = dict.fromkeys(ir.topological(lefts))
+        self.prints: dict[Node, float] = {}
+        self.sorted: defaultdict[object, list[Node]] = defaultdict(list)
+        every = ir.topological([*lefts, *rights])
+        if by_value and can_evaluate(every):
+            sampler = Sampler(signature_of(every, domains))
+            with contextlib.suppress(RuntimeError, IndexError):
+                sample = sampler.sample(sampler.distinct_sizes(), sampler.scaled(0.5))
+                values = all_values(every, sample).items()
+                prints = ((node, fingerprint(value)) for node, value in values if node.inputs)
+                self.prints = {node: p for node, p in prints if math.isfinite(p) and p}
+        for node in sorted(
+            filter(self.prints.__contains__, self.left), key=self.prints.__getitem__
+        ):
+            self.sorted[node.shape, node.dtype].append(node)
+
+    def of(self, node: Node, current: Node) -> list[Node]:
+        """`current` is `node` with the twins found so far in place."""
+        if current in self.left:
+            return []
+        if node.op == "opaque":
+            return [twin for twin in self.left if _same_call(twin, node)]
+        if node not in self.prints:
+            return []
+        value, candidates = self.prints[node], self.sorted[node.shape, node.dtype]
+        low, high = (
+            bisect.bisect(candidates, value + side * abs(value), key=self.prints.__getitem__)
+            for side in (-_TOLERANCE, _TOLERANCE)
+        )
+        return candidates[low:high][:_MAX_TWINS]
+
+
+def _same_call(a: Node, b: Node) -> bool:
+    first, second = ((x.op, x.attrs, x.shape, [y.shape for y in x.inputs]) for x in (a, b))
+    return first == second

@@ -1,0 +1,247 @@
+"""Proving graphs equal by normal form, from the cheapest attempt to the most thorough."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.ir.constants import format_value
+from coda_algebra.ir.sizes import UndecidedSize, at_most
+from coda_algebra.proofs import derivation, infinities, lemmas
+from coda_algebra.proofs.algebra.display import show
+from coda_algebra.proofs.algebra.elements import Elements
+from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace
+from coda_algebra.proofs.algebra.vanishing import vanishes
+from coda_algebra.proofs.definedness import RELATIONS, infer_signs, over_the_reals, prepare
+from coda_algebra.proofs.readings import reading
+from coda_algebra.proofs.signs import Sign
+from coda_algebra.proofs.specs import Domain
+from coda_algebra.proofs.verdict import Step, Verdict
+
+Pair = tuple[Node, Node]
+
+_SMOOTH = frozenset({"sigmoid", "tanh", "sin", "cos"})
+_REFINEMENTS = 3
+_CUT_DEPTHS = (0, 1, 2)
+_SHALLOW = 2
+"""Graphs with at most this many products in a row are cheap to expand in full."""
+
+
+def prove(
+    lefts: Sequence[Node],
+    rights: Sequence[Node],
+    domains: Mapping[str, Domain],
+    deadline: float,
+    names: Mapping[Node, str] | None = None,
+) -> Verdict:
+    """Return "proved" or "unknown". Raises UndecidedSize if the sizes must be split into cases."""
+    try:
+        return _prove(lefts, rights, domains, deadline, names or {})
+    except (GaveUp, Undefined) as error:
+        return Verdict("unknown", str(error))
+    except RecursionError:
+        return Verdict("unknown", "the formulas nest too deeply; name some values as cut points")
+
+
+def _prove(
+    lefts: Sequence[Node],
+    rights: Sequence[Node],
+    domains: Mapping[str, Domain],
+    deadline: float,
+    names: Mapping[Node, str],
+) -> Verdict:
+    real = over_the_reals([*lefts, *rights])
+    for size in dict.fromkeys(size for node in real for size in node.shape):
+        if size != 0 and not at_most(1, size):
+            raise GaveUp(f"the size {size} is negative")
+    names = {real[node]: name for node, name in names.items() if node in real}
+    roots = [real[node] for pair in zip(lefts, rights, strict=True) for node in pair]
+    conditions = []
+    if infinities.has_infinity(order := ir.topological(roots)):
+        finite, maxima = infinities.without_infinities(roots, infer_signs(order, domains))
+        roots = [value for value, _ in finite] + [mask for _, mask in finite]
+        conditions += [f"{derivation.brief(node, names)} is finite" for node in maxima]
+    prepared = prepare(roots, domains)
+    for operand, required, everywhere in prepared.conditions:
+        scope = "" if everywhere else ", wherever the result is used"
+        conditions.append(f"{derivation.brief(operand, names)} {RELATIONS[required]}{scope}")
+    prover = _Prover(domains, prepared.sign, names, deadline, prepared.wholly_defined)
+    steps = prover.all_equal(list(zip(prepared.roots[::2], prepared.roots[1::2], strict=True)))
+    for node in prover.unchecked:
+        size = node.inputs[0].shape[node.attrs[0]]
+        conditions.append(f"0 <= {derivation.brief(node.inputs[1], names)} < {size}")
+    return Verdict("proved", "", (*dict.fromkeys(conditions),), None, (*steps,), _notes([*real]))
+
+
+def _notes(nodes: Sequence[Node]) -> tuple[str, ...]:
+    casts = [node for node in nodes if node.op == "cast" and node.dtype.is_floating_point]
+    rounding = {ir.dtype_name(n.dtype) for n in casts if n.inputs[0].dtype.is_floating_point}
+    notes = [f"casts to {', '.join(sorted(rounding))} are taken as exact"] if rounding else []
+    for value in dict.fromkeys(node.attrs[0] for node in nodes if node.op == "const"):
+        if (meaning := reading(value)) != value:
+            notes.append(f"{format_value(value)} is read as {meaning}")
+    return tuple(notes)
+
+
+class _Attempt(NamedTuple):
+    cuts: frozenset[Node]
+    effort: int
+
+
+class _Prover:
+    """Raises GaveUp, with the term that is left, when a pair cannot be proved equal."""
+
+    def __init__(
+        self,
+        domains: Mapping[str, Domain],
+        sign: dict[Node, Sign],
+        names: Mapping[Node, str],
+        deadline: float,
+        use_lemmas: bool,
+    ) -> None:
+        self.domains, self.sign, self.names = domains, sign, names
+        self.deadline, self.use_lemmas = deadline, use_lemmas
+        self.unchecked: dict[Node, None] = {}
+
+    def share(self, fraction: float) -> float:
+        """The deadline for a step that may take this much of the time that is left."""
+        return self.deadline - (1 - fraction) * max(0.0, self.deadline - time.monotonic())
+
+    def all_equal(self, pairs: list[Pair]) -> list[Step]:
+        opaque = any(node.op == "opaque" for node in self.sign)
+        deep = _product_depth([node for pair in pairs for node in pair]) > 2 * _SHALLOW
+        if not opaque and not (deep and self.use_lemmas and lemmas.can_evaluate(self.sign)):
+            try:
+                return self.each_equal(pairs, self.share(0.8))
+            except GaveUp:
+                merged, steps = self.with_lemmas(pairs)
+                if merged == pairs:
+                    raise
+        else:
+            merged, steps = self.with_lemmas(pairs)
+        return steps + self.each_equal(merged, self.deadline)
+
+    def each_equal(self, pairs: list[Pair], deadline: float) -> list[Step]:
+        steps = []
+        for number, pair in enumerate(pairs):
+            steps += [Step(f"output {number}:")] if len(pairs) > 1 else []
+            steps += self.equal(pair, deadline)
+        return steps
+
+    def with_lemmas(self, pairs: list[Pair]) -> tuple[list[Pair], list[Step]]:
+        """Prove intermediate values equal, bottom up, and let the two sides share them."""
+        lefts, rights = ([pair[side] for pair in pairs] for side in (0, 1))
+        twins = lemmas.Twins(lefts, rights, self.domains, self.use_lemmas)
+        new: dict[Node, Node] = {}
+        steps = []
+        for node in ir.topological(rights):
+            current = new[node] = ir.rebuild(node, [new[x] for x in node.inputs])
+            self.sign.setdefault(current, self.sign[node])
+            for twin in twins.of(node, current):
+                claims = (
+                    zip(twin.inputs, current.inputs, strict=True) if node.op == "opaque" else ()
+                )
+                try:
+                    self.each_equal([*claims] or [(twin, current)], self.share(0.2))
+                except (GaveUp, UndecidedSize):
+                    continue
+                both = (derivation.brief(x, self.names) for x in (twin, node))
+                steps.append(Step("first, by the same method,", " == ".join(both)))
+                new[node] = twin
+                break
+        return [(left, new[right]) for left, right in pairs], steps
+
+    def equal(self, pair: Pair, deadline: float) -> list[Step]:
+        if pair[0] is pair[1]:
+            return [Step("the two sides are the same expression")]
+        failure = GaveUp("no attempt was made")
+        for cuts, effort in _attempts(pair):
+            now = time.monotonic()
+            try:
+                with Workspace(now + (deadline - now) * (0.3 if cuts else 1), effort).active():
+                    return self.attempt(pair, cuts)
+            except GaveUp as error:
+                left_over = isinstance(failure, _LeftOver) and not isinstance(error, _LeftOver)
+                failure = failure if left_over else error
+        raise failure
+
+    def attempt(self, pair: Pair, cuts: frozenset[Node]) -> list[Step]:
+        order = ir.topological(pair, cuts)
+        leaves = [node for node in order if node in cuts or node.op in ("input", "opaque")]
+        unknowns = ir.name_nodes(leaves, self.names)
+        elements = Elements(unknowns, self.domains, self.sign)
+        for _ in range(_REFINEMENTS):
+            pieces = elements.side_by_side(*pair)
+            rest = next(((r, a - b) for r, (a, b) in pieces if not vanishes(a - b)), None)
+            if rest is None:
+                self.unchecked.update(elements.unchecked)
+                return derivation.steps(pair, pieces, elements, self.names)
+            if not _learn_patterns(rest[1], elements):
+                break
+        assert rest is not None
+        where = ", ".join(map(show, rest[0].index))
+        raise _LeftOver(f"this difference at [{where}] was not shown to be 0: {show(rest[1])}")
+
+
+class _LeftOver(GaveUp):
+    """The normal forms differ, which does not show that the values do."""
+
+
+def _learn_patterns(rest: Poly, elements: Elements) -> bool:
+    """Line up all sums over a tensor with the parts of it that the leftover term reads."""
+    learned = False
+    for part in sorted(rest.parts, key=lambda part: part.key):
+        for axis, index in enumerate(part.args if part.kind == "element" else ()):
+            plain = all(factor.kind in ("size", "variable") for factor in index.atoms)
+            known = elements.patterns[str(part.label), axis]
+            if plain and all(index.skeleton != other.skeleton for other in known):
+                known[index] = None
+                learned |= len(known) > 1
+    elements.memo.clear()
+    return learned
+
+
+def _product_depth(roots: Sequence[Node]) -> int:
+    depth: dict[Node, int] = {}
+    for node in ir.topological(roots):
+        depth[node] = max((depth[x] for x in node.inputs), default=0) + (node.op == "matmul")
+    return max(depth.values(), default=0)
+
+
+def _attempts(pair: Pair) -> Iterator[_Attempt]:
+    """Cut first where the two sides meet, then ever further below, and last not at all."""
+    choices = [_shared(pair, depth) for depth in _CUT_DEPTHS if _product_depth(pair) > _SHALLOW]
+    for cuts in dict.fromkeys([*choices, frozenset()]):
+        ops = {node.op for node in ir.topological(pair, cuts) if node not in cuts}
+        yield _Attempt(cuts, 0)
+        if ops & _SMOOTH:
+            yield _Attempt(cuts, 1)
+    yield _Attempt(frozenset(), 2)
+
+
+def _shared(pair: Pair, depth: int) -> frozenset[Node]:
+    """The products common to both sides that have `depth` common products above them."""
+    common = set(ir.topological(pair[:1])).intersection(ir.topological(pair[1:]))
+    above = dict.fromkeys(pair, 0)
+    cuts = set()
+    for node in reversed(ir.topological(pair)):
+        if node not in above:
+            continue
+        heavy = node in common and node.op == "matmul"
+        if above[node] >= depth and (heavy or (node in common and not depth and _mixes(node))):
+            cuts.add(node)
+            continue
+        for operand in node.inputs:
+            above[operand] = min(above.get(operand, depth), above[node] + heavy)
+    return frozenset(cuts)
+
+
+def _mixes(node: Node) -> bool:
+    return (
+        node.dtype.is_floating_point
+        and node.op in ("add", "mul", "pow", "sum")
+        and bool(node.shape)
+    )

@@ -1,0 +1,258 @@
+"""Refuting a claim by evaluation.
+
+A counterexample counts only if the user's own functions differ on it in float64, and the traced
+programs differ by about as much in high precision. So rounding error refutes nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_algebra import ir
+from coda_algebra.ir import Graph, Node
+from coda_algebra.ir.tracing.source import quoted
+from coda_algebra.proofs import lemmas, witnesses
+from coda_algebra.proofs.derivation import brief
+from coda_algebra.proofs.sampling import (
+    MAX_ELEMENTS,
+    Sample,
+    Sampler,
+    into_domain,
+    largest_tensor,
+)
+from coda_algebra.proofs.scalars import Precise, evaluate_scalars
+from coda_algebra.proofs.specs import Domain, Signature
+from coda_algebra.proofs.verdict import Verdict
+
+Run = Callable[[Sample], Sequence[Tensor]]
+
+CLEAR_GAP = 1e-7
+"""A difference, relative to 1 + |value|, that ends the search."""
+_FAINT_GAP = 1e-12
+_UNCONFIRMED_GAP = 1e-2
+"""With no traced program to confirm it, a difference must be far above any rounding."""
+_EXTREME_SAMPLES = 400
+_SIMPLIFIED_ELEMENTS = 40
+_MAX_PRINTED = 64
+
+
+class Difference(NamedTuple):
+    """The element at which two sides differ most on a sample."""
+
+    sample: Sample
+    gap: float
+    output: int = 0
+    element: int = 0
+    left: float = 0.0
+    right: float = 0.0
+
+
+@dataclass
+class Refuter:
+    """Searches for an input on which two programs differ."""
+
+    signature: Signature
+    runs: tuple[Run, Run]
+    graphs: tuple[Graph, Graph] | None
+    deadline: float
+
+    def __post_init__(self) -> None:
+        self.sampler = Sampler(self.signature)
+        self.roots = [node for graph in self.graphs or () for node in graph.outputs]
+        self.nodes = ir.topological([*self.signature.nodes, *self.roots])
+        self.faint: Difference | None = None
+        self.ever_defined = False
+        """Whether some element was seen to be finite on both sides."""
+
+    def fits(self, sizes: ir.Sizes) -> bool:
+        """Whether these sizes are small enough to evaluate."""
+        return largest_tensor(self.nodes, sizes) <= MAX_ELEMENTS
+
+    def quickly(self) -> Verdict | None:
+        """Try a few random inputs."""
+        if not self.fits(self.sampler.distinct_sizes()):
+            return None
+        return self.among(itertools.islice(self.sampler.ordinary(), 3))
+
+    def at_edges(self) -> Verdict | None:
+        """Try zeros, ties, negative numbers and full masks, where conditions tend to fail."""
+        if not self.fits(self.sampler.distinct_sizes()):
+            return None
+        return self.among(self.sampler.simple() if self.graphs else self.sampler.ordinary())
+
+    def thoroughly(self) -> Verdict | None:
+        """Try extreme scales, the programs' own constants and thresholds, and z3."""
+        if self.graphs is None or not self.fits(self.sampler.distinct_sizes()):
+            return None
+        lefts, rights = (graph.outputs for graph in self.graphs)
+        constants = witnesses.constants_in(self.nodes)
+        extreme = self.sampler.extreme(constants)
+        found = self.among(
+            itertools.chain(
+                itertools.islice(extreme, _EXTREME_SAMPLES // 8),
+                self._at_mentioned_sizes(constants),
+                witnesses.across_thresholds(self.roots, self.sampler),
+                itertools.islice(extreme, _EXTREME_SAMPLES),
+                witnesses.from_solver(lefts, rights, self.sampler, self.deadline),
+            )
+        )
+        return self._verdict(self.faint) if found is None and self.faint else found
+
+    def _at_mentioned_sizes(self, constants: Sequence[float]) -> Iterator[Sample]:
+        """A constant may be compared with a position or a count, so make each size pass it."""
+        sizes = {int(abs(c)) + extra for c in constants if 2 < abs(c) < 1e5 for extra in (1, 2)}
+        for size, symbol in itertools.product(sorted({9, *sizes}), self.sampler.symbols):
+            if self.fits(chosen := self.sampler.uniform_sizes(1) | {symbol: size}):
+                yield self.sampler.sample(chosen)
+
+    def among(self, samples: Iterable[Sample]) -> Verdict | None:
+        found = self._first(samples)
+        return None if found is None else self._verdict(self._simplified(found))
+
+    def _first(self, samples: Iterable[Sample]) -> Difference | None:
+        for sample in samples:
+            if time.monotonic() > self.deadline:
+                break
+            found = self.compare(sample)
+            best = self.faint.gap if self.faint else 0
+            if found and found.gap > min(10 * best, CLEAR_GAP) and self._is_real(found):
+                if found.gap > CLEAR_GAP:
+                    return found
+                self.faint = found
+        return None
+
+    def compare(self, sample: Sample) -> Difference | None:
+        """The worst difference. None if there is none, or only one side is defined somewhere."""
+        try:
+            sides = [run(sample) for run in self.runs]
+        except Exception:  # the sample lies outside what the functions accept
+            return None
+        worst = None
+        for output, pair in enumerate(zip(*sides, strict=True)):
+            if pair[0].shape != pair[1].shape:
+                return None
+            a, b = (x.detach().flatten().double() for x in pair)
+            finite = a.isfinite() & b.isfinite()
+            self.ever_defined |= bool(finite.any()) or not a.numel()
+            if not (finite | (a == b) | (a.isnan() & b.isnan())).all():
+                return None
+            apart = finite & ((a - b).abs() > _FAINT_GAP * torch.maximum(a.abs(), b.abs()))
+            if apart.any():
+                gap, i = torch.where(apart, (a - b).abs() / (1 + a.abs()), 0).max(0)
+                if worst is None or gap > worst.gap:
+                    worst = Difference(sample, gap.item(), output, int(i), a[i].item(), b[i].item())
+        return worst
+
+    def _is_real(self, found: Difference) -> bool:
+        if self.graphs is None:
+            again = self.compare(found.sample)
+            return found.gap > _UNCONFIRMED_GAP and again is not None and again[1:] == found[1:]
+        roots = [graph.outputs[found.output] for graph in self.graphs]
+        seen = found.left - found.right
+        for numbers in (Precise(40, jitter=1e-14), Precise(120)):
+            values = found.sample.values.items()
+            inputs = {name: [*map(numbers.number, x.flatten().tolist())] for name, x in values}
+            try:
+                left, right = evaluate_scalars(
+                    roots, inputs, found.sample.sizes, numbers, self.deadline
+                )
+            except (ArithmeticError, RuntimeError, ValueError, TimeoutError):
+                return False
+            if not abs(left[found.element] - right[found.element] - seen) < abs(seen) / 4:
+                return False
+        return True
+
+    def _simplified(self, found: Difference) -> Difference:
+        """Look for smaller sizes and rounder numbers on which the difference stays clear."""
+        if self.graphs is None:
+            return found
+
+        def size(sample: Sample) -> int:
+            return sum(value.numel() for value in sample.values.values())
+
+        smaller = (s for s in self.sampler.simple() if size(s) <= size(found.sample))
+        best = self._first(smaller) or found
+        trial, least = best, min(best.gap / 10, 1e-3)
+        for name, value in best.sample.values.items():
+            domain = self.signature.domains.get(name, Domain())
+            for change in _roundings(value) if value.is_floating_point() else ():
+                if time.monotonic() > self.deadline:
+                    break
+                current = trial.sample.values[name]
+                if not torch.equal(new := into_domain(change(current), domain), current):
+                    other = self.compare(trial.sample.with_value(name, new))
+                    trial = other if other and other.gap > max(least, CLEAR_GAP) else trial
+        return trial if trial is not best and self._is_real(trial) else best
+
+    def _verdict(self, found: Difference) -> Verdict:
+        sample = found.sample
+        shape = self.runs[0](sample)[found.output].shape
+        index = [int(i) for i in torch.unravel_index(torch.tensor(found.element), shape or (1,))]
+        place = f"output {found.output}" + (f" at {index}" if shape else "")
+        digits = max(6, 3 - int(math.log10(abs(found.left - found.right) / (abs(found.left) or 1))))
+        lines = [
+            f"{place} is {found.left:.{digits}g} before and {found.right:.{digits}g} after, for"
+        ]
+        given = {name: x for name, x in sample.values.items() if name in self.signature.domains}
+        lines += [f"  {name} = {_as_source(value)}" for name, value in given.items()]
+        if self.graphs is not None:
+            with contextlib.suppress(RuntimeError, IndexError):
+                lines.append(self._parting(found, *self.graphs))
+        return Verdict("refuted", "\n".join(lines), counterexample=given)
+
+    def _parting(self, found: Difference, left: Graph, right: Graph) -> str:
+        """Name the first value of the right side that the left side has no equal for."""
+        roots = left.outputs[found.output], right.outputs[found.output]
+        order = [ir.topological([root]) for root in roots]
+        ordinary = self.sampler.sample(self.sampler.distinct_sizes())
+        usual, here = (lemmas.all_values(roots, s) for s in (ordinary, found.sample))
+
+        def agree(values: dict[Node, Tensor], a: Node, b: Node) -> bool:
+            x, y = (values[node].flatten().double() for node in (a, b))
+            return x.shape == y.shape and torch.allclose(x, y, 1e-9, 1e-12, equal_nan=True)
+
+        computed = [n for n in order[1] if n.inputs and n.shape and n not in set(order[0])]
+        twins = {n: [m for m in order[0] if agree(usual, m, n)] for n in computed[:200]}
+        # A value that matches on ordinary inputs but not here is where a rare fault enters.
+        rare = (n for n in twins if twins[n] and not any(agree(here, m, n) for m in twins[n]))
+        matched = {node for node in twins if twins[node]}
+        settled = set(ir.topological(matched))
+        unmatched = (n for n in twins if n not in settled and n.op not in _SLIGHT)
+        node = next(itertools.chain(rare, unmatched), roots[1])
+        text = f"they first part at {brief(node, right.names)}, which `before` has no equal of"
+        return text + (f"\n  at {quoted(right.origins[node])}" if node in right.origins else "")
+
+
+_SLIGHT = ("reshape", "permute", "expand", "cast", "detach", "neg")
+
+
+def _roundings(value: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Ways to make a tensor easier to read, the boldest last."""
+
+    def to_digits(x: Tensor, digits: int) -> Tensor:
+        rounded = [float(f"{number:.{digits}g}") for number in x.flatten().tolist()]
+        return x.new_tensor(rounded).reshape(x.shape)
+
+    def with_element(x: Tensor, i: int, number: Any) -> Tensor:
+        return x.flatten().index_fill(0, torch.tensor(i), number).reshape(x.shape)
+
+    if not torch.equal(value, value.round()) or value.abs().sum() > 2 * value.numel():
+        yield from (lambda x, d=digits: to_digits(x, d) for digits in (4, 2, 1))  # type: ignore[misc]
+        for i, number in itertools.product(range(min(value.numel(), _SIMPLIFIED_ELEMENTS)), (1, 0)):
+            yield lambda x, i=i, number=number: with_element(x, i, number)  # type: ignore[misc]
+
+
+def _as_source(value: Tensor) -> str:
+    if value.numel() > _MAX_PRINTED:
+        return f"<a tensor of shape {list(value.shape)}: see verdict.counterexample>"
+    dtype = ", dtype=torch.float64" if value.is_floating_point() else ""
+    return f"torch.tensor({value.tolist()}{dtype})"

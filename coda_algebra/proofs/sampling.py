@@ -1,0 +1,133 @@
+"""Concrete inputs that fit a signature, from the simplest to the most extreme."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.ir.sizes import symbols_in
+from coda_algebra.proofs import signs
+from coda_algebra.proofs.specs import IGNORE_INDEX, Domain, Signature
+
+MAX_ELEMENTS = 100_000
+"""The largest tensor that is ever made in the search for a counterexample."""
+
+Draw = Callable[[Sequence[int]], Tensor]
+
+
+class Sample(NamedTuple):
+    """Values for the size symbols, and for the inputs by name."""
+
+    sizes: dict[Any, int]
+    values: dict[str, Tensor]
+
+    def with_value(self, name: str, value: Tensor) -> Sample:
+        return Sample(self.sizes, self.values | {name: value})
+
+
+def largest_tensor(nodes: Sequence[Node], sizes: ir.Sizes) -> int:
+    """The number of elements in the largest of the nodes."""
+    shapes = {node.shape for node in nodes}
+    return max((math.prod(ir.size_value(n, sizes) for n in s) for s in shapes), default=0)
+
+
+def into_domain(value: Tensor, domain: Domain) -> Tensor:
+    """Reflect real values into their domain."""
+    if domain.sign == signs.POSITIVE:
+        return value.abs().masked_fill(value == 0, 1.0)
+    return value.abs() if domain.sign == signs.NONNEGATIVE else value
+
+
+class Sampler:
+    """A seeded source of samples. It leaves PyTorch's global random state alone."""
+
+    def __init__(self, signature: Signature, seed: int = 0) -> None:
+        self.signature = signature
+        self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        limits = [domain.limit for domain in signature.domains.values()]
+        self.symbols = symbols_in([*(n for x in signature.nodes for n in x.shape), *limits])
+
+    def uniform_sizes(self, size: int) -> dict[Any, int]:
+        return dict.fromkeys(self.symbols, size)
+
+    def distinct_sizes(self, first: int = 2) -> dict[Any, int]:
+        """Unequal sizes, as far as that keeps them small."""
+        return {symbol: first + i % 4 for i, symbol in enumerate(self.symbols)}
+
+    def random_sizes(self, largest: int) -> dict[Any, int]:
+        return {symbol: self.random.randint(1, largest) for symbol in self.symbols}
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float64)
+
+    def choice(self, values: Sequence[float]) -> Draw:
+        options = torch.tensor(values, dtype=torch.float64)
+        return lambda shape: options[torch.randint(len(values), shape, generator=self.generator)]
+
+    def scaled(self, scale: float, shift: float = 0.0) -> Draw:
+        return lambda shape: self.normal(shape) * scale + shift
+
+    def sample(self, sizes: dict[Any, int], draw: Draw | None = None, share: float = 0.3) -> Sample:
+        """Reals come from `draw`. About `share` of the labels are ignored, and of the flags set."""
+        values = {}
+        for node in self.signature.nodes:
+            name, shape = node.attrs[0], [ir.size_value(size, sizes) for size in node.shape]
+            domain = self.signature.domains.get(name, Domain())
+            if node.dtype.is_floating_point:
+                values[name] = into_domain((draw or self.normal)(shape), domain)
+                continue
+            flags = torch.rand(shape, generator=self.generator) < share
+            limit = 2 if domain.limit is None else ir.size_value(domain.limit, sizes)
+            labels = torch.randint(limit, shape, generator=self.generator)
+            labels = labels.masked_fill(flags & domain.ignorable, IGNORE_INDEX)
+            values[name] = flags if node.dtype == torch.bool else labels.to(node.dtype)
+        return Sample(sizes, values)
+
+    def ordinary(self) -> Iterator[Sample]:
+        """Random normal inputs: at unequal sizes, at size 1, and with each size 1 by itself."""
+        yield self.sample(self.distinct_sizes())
+        yield self.sample(self.uniform_sizes(1), share=0)
+        positive: Draw = lambda shape: self.normal(shape).abs() + 1  # noqa: E731
+        yield self.sample(self.uniform_sizes(3), positive, share=0.6)
+        for symbol in self.symbols if len(self.symbols) > 1 else ():
+            yield self.sample(self.uniform_sizes(2) | {symbol: 1})
+
+    def simple(self) -> Iterator[Sample]:
+        """Small whole numbers at the smallest sizes: easy to check by hand, and full of ties."""
+        one, two = self.uniform_sizes(1), self.uniform_sizes(2)
+        schedule = [one, *(one | {s: 2} for s in self.symbols), two, self.distinct_sizes()]
+        for sizes in schedule:
+            for values, share in (([1, 2], 0), ([-1, 0, 1, 2], 0.5), ([-2, -1], 1), ([0], 0.5)):
+                yield self.sample(sizes, self.choice(values), share)
+
+    def extreme(self, constants: Sequence[float]) -> Iterator[Sample]:
+        """Without end: each input at its own scale, or among the program's own constants."""
+        magnitudes = [1e-10, 1e-6, 1e-3, 0.1, 10, 40, 300, 1e3, 1e6]
+        magnitudes += [abs(c) ** p for c in constants if c for p in (1, -1, 0.5, -0.5)]
+        magnitudes = [m for m in magnitudes if 1e-150 < m < 1e150]
+        near = [c * f for c in constants if abs(c) < 1e150 for f in (1, -1, 2, -2, 0.5, 1.001)]
+        while True:
+            scale = self.random.choice(magnitudes)
+            wild = self.random.choice(
+                [
+                    self.scaled(scale),
+                    self.scaled(3 * scale),
+                    self.scaled(1, scale * self.random.choice([-2, 2])),
+                    self.choice([0, 1, -1, scale, -scale]),
+                    self.choice([0, 1, *self.random.sample(near, min(3, len(near)))]),
+                ]
+            )
+            tame = self.random.choice([self.normal, self.choice([1]), self.choice([-1, 0, 1, 2])])
+            odds = self.random.choice([0.4, 0.7, 1])
+            yield self.sample(
+                self.random_sizes(self.random.choice([1, 2, 3, 3, 7])),
+                lambda shape: (wild if self.random.random() < odds else tame)(shape),  # noqa: B023
+                self.random.choice([0, 0.3, 0.7, 1]),
+            )
