@@ -14,16 +14,19 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.weak import WeakIdKeyDictionary
 
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment
 from coda_algebra.capture.program import BOOKKEEPING, Program
 from coda_algebra.capture.values import example, operands, shape_of, storages
+from coda_algebra.ir.aten import Unsupported
 
 Mask: TypeAlias = Tensor | bool | None
 """A mask as PyTorch takes it, or True for the causal one."""
 
 _ATTENTION = scaled_dot_product_attention
+_examined = WeakIdKeyDictionary()
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -53,13 +56,22 @@ def _can_read(mask: Tensor) -> bool:
     return not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def simplified_mask(mask: Tensor) -> Mask:
-    """Return None for a mask that hides nothing, True for the causal one, and any other as it is."""
-    if not _can_read(mask):
-        return mask
+def _examine(mask: Tensor) -> bool | None:
+    """Return None for a mask that hides nothing, True for the causal one, and else False."""
     causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
     is_open, is_causal = torch.stack([mask.all(), (mask == causal).all()]).tolist()
-    return None if is_open else True if is_causal else mask
+    return None if is_open else is_causal
+
+
+def simplified_mask(mask: Tensor) -> Mask:
+    """Examine a mask once, even if it enters many graphs, as it does under checkpointing."""
+    if not _can_read(mask):
+        return mask
+    version = object() if mask.is_inference() else mask._version
+    if mask not in _examined or _examined[mask][0] != version:
+        _examined[mask] = version, _examine(mask)
+    verdict = _examined[mask][1]
+    return mask if verdict is False else verdict
 
 
 def _remembering(build: Callable[..., Tensor]) -> Callable[..., Mask]:
@@ -86,7 +98,10 @@ def speed_up_attention(program: Program) -> None:
         given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
         query, key, value = (given.pop(name) for name in _ARGUMENTS[:3])
         mask, causal = given.pop("attn_mask", None), given.pop("is_causal", False)
-        q, k, v = (shape_of(example(x)) for x in (query, key, value))
+        try:
+            q, k, v = (shape_of(example(x)) for x in (query, key, value))
+        except Unsupported:
+            continue
         given.pop("enable_gqa", None)
         regular = len(q) == len(k) == 4 and k == v and q[0] == k[0] and q[1] != 1
         if not regular or not isinstance(causal, bool) or (mask and causal):
@@ -156,7 +171,7 @@ def _simplify(program: Program, mask: fx.Node) -> fx.Node:
 
 
 def _recipe(mask: fx.Node, program: Program) -> tuple[fx.GraphModule, tuple[fx.Node, ...]] | None:
-    """Return a function that builds the mask from sizes alone, and its arguments, if there is one."""
+    """Return a function of sizes alone that builds the mask, if any does, and its arguments."""
     needed, stack = set(), [mask]
     while stack:
         node = stack.pop()

@@ -95,12 +95,10 @@ def _stays_a_view(
     *moves, root = chain = _moves(node, inside, program)
     if not moves:
         return False
-    fragment = program.fragments[node]
     return (
         root not in inside
         or node in shared
         or not wanted.isdisjoint(chain[1:])
-        or (fragment.only_moves and not fragment.nodes)
         or any(program.fragments[move].uses("expand") for move in moves)
     )
 

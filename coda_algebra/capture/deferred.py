@@ -148,6 +148,7 @@ class _Defer(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
+    @torch.compiler.disable
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.recipe.gradients(grad, ctx.needs_input_grad[2:])

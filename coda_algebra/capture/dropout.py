@@ -33,9 +33,9 @@ def split_dropout(program: Program) -> None:
         if node.target is F.dropout and fragment.random and after_gemm.intersection(operands(node)):
             _split(node, program)
         fragment = program.fragments[node]
-        if fragment.result is not None and all(map(is_weight_product, fragment.products)):
-            if fragment.products or after_gemm.intersection(operands(node)):
-                after_gemm.add(node)
+        fuses = fragment.result is not None and all(map(is_weight_product, fragment.products))
+        if fuses and (fragment.products or after_gemm.intersection(operands(node))):
+            after_gemm.add(node)
 
 
 def _split(node: fx.Node, program: Program) -> None:

@@ -33,6 +33,7 @@ def explained(error: Exception) -> CaptureError:
         f"{dtype or 'float32'}[{size.rstrip(',')}] on {device or 'cpu'}"
         for device, size, dtype in _FAKE.findall(" ".join(text.split()))
     ]
-    line = user_line("".join(traceback.format_list(getattr(error, "real_stack", None) or [])))
+    stack = [*traceback.extract_stack(), *(getattr(error, "real_stack", None) or [])]
+    line = user_line("".join(traceback.format_list(stack)))
     details = [f"at {line}" if line else "", f"with {', '.join(operands)}" if operands else ""]
     return CaptureError("\n  ".join(filter(None, [cause, *details])))

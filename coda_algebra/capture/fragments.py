@@ -32,6 +32,7 @@ _DTYPES = {
 }  # fmt: skip
 _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _UNDECLARED_WRITES = {aten.batch_norm, aten.instance_norm, aten.native_batch_norm}
+_ATTENTION = "attention mixes tokens, and has a fused kernel of its own"
 _SAME_DTYPE = {aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.einsum}
 
 
@@ -149,7 +150,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def note_effects(self, func: Any, args: Any, kwargs: Any) -> None:
-        if func.namespace != "aten" or torch.Tag.inplace_view in func.tags:
+        reshapes = torch.Tag.inplace_view in func.tags and any(args[0] is x for x in self.arguments)
+        if func.namespace != "aten" or reshapes:
             raise Unsupported(f"{func} has effects that a trace cannot follow")
         self.random |= torch.Tag.nondeterministic_seeded in func.tags
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
@@ -182,10 +184,8 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_composite(func: Any) -> bool:
-    """Whether an op is defined by other ops, and is not one to keep whole for its fast kernel."""
-    whole = func.overloadpacket is aten.scaled_dot_product_attention
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return not whole and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
 
 
 def _callable(node: fx.Node) -> Callable[..., Any] | None:
@@ -201,7 +201,7 @@ def _callable(node: fx.Node) -> Callable[..., Any] | None:
 
 
 def _record(node: fx.Node, function: Callable[..., Any], sources: list[fx.Node]) -> Fragment:
-    """Run a call on fresh fakes. Inference mode lets composite ops such as `linear` arrive whole."""
+    """Run a call on fresh fakes. In inference mode, composites such as `linear` arrive whole."""
     fakes = tensors(sources[0] if sources else node)[0].fake_mode  # type: ignore[attr-defined]
     with (
         fakes,
@@ -254,6 +254,8 @@ class Translator:
         values = [example(source) for source in sources] + tensors(node)
         if any(type(x) is not FakeTensor or x.layout != torch.strided for x in values):
             return Fragment(reason="it works on a special kind of tensor", ordered=True)
+        if node.target is torch.nn.functional.scaled_dot_product_attention:
+            return Fragment(reason=_ATTENTION, random=True)
         device = values[0].device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
         key = (

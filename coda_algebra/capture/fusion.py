@@ -72,8 +72,10 @@ def fuse(module: fx.GraphModule, options: Options) -> Fused:
 def _checkpointed(body: fx.GraphModule) -> Callable[..., Any]:
     """Dynamo only tags a checkpoint, for a compiler that splits forward from backward later."""
 
+    untraced = torch.compiler.disable(body.forward)  # the backward may run in compiled code too
+
     def checkpoint(*args: Any) -> Any:
-        return torch.utils.checkpoint.checkpoint(body.forward, *args, use_reentrant=False)
+        return torch.utils.checkpoint.checkpoint(untraced, *args, use_reentrant=False)
 
     return checkpoint
 
@@ -97,7 +99,7 @@ def _runner(traced: Traced) -> Callable[..., tuple[Tensor, ...]]:
     return fused_region
 
 
-def laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
+def laid_out(x: Tensor, order: list[int]) -> Tensor:
     """Return `x` with its axes dense in memory, from the slowest in `order` to the fastest."""
     if x.permute(order).is_contiguous():
         return x

@@ -78,7 +78,7 @@ def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
         sources = operands(node)
         if data.intersection(sources) or _multiplies_by_weight(fragment):
             data.add(node)
-        if tensors(node) and node not in data and not fragment.ordered:
+        if tensors(node) and node not in data and not fragment.has_effects:
             reasons[node] = PREPARATION
         elif (
             is_pick(node)
@@ -108,7 +108,7 @@ def _multiplies_by_weight(fragment: Fragment) -> bool:
 
 
 def _is_free_slice(node: fx.Node, fragment: Fragment) -> bool:
-    """Whether a call takes part of a table. PyTorch does that at no cost if there is no gradient."""
+    """Whether a call takes part of a table. Without a gradient, that costs PyTorch nothing."""
     if not (fragment.only_moves and fragment.uses("slice")):
         return False
     return not any(x.requires_grad for x in tensors(node)) and not is_parameter(operands(node)[0])

@@ -73,8 +73,13 @@ def _in_pieces(target: Callable[..., Any], args: Any, kwargs: Any, options: Opti
         return run
 
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus):
-        traced(target, record)(*args, **kwargs)
+    try:
+        with torch.random.fork_rng(gpus):
+            traced(target, record)(*args, **kwargs)
+    except (RuntimeError, NotImplementedError) as error:
+        if "meta tensor" in str(error):
+            error.add_note("This code reads values, so plan it with real tensors.")
+        raise
     return parts
 
 
@@ -91,7 +96,8 @@ def _on_one_device(module: nn.Module, args: Any, kwargs: Any) -> tuple[nn.Module
         return module, args, kwargs
     if not all(x.is_meta for x in state):
         module = copy.deepcopy(module, {id(x): _on_meta(x) for x in state})
-    return module, *pytree.tree_map_only(Tensor, _on_meta, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, _on_meta, (args, kwargs))
+    return module, args, kwargs
 
 
 def _on_meta(x: Tensor) -> Tensor:

@@ -13,11 +13,10 @@ from torch import SymInt, fx
 from torch.amp import autocast_mode
 
 from coda_algebra.capture.fragments import Fragment, Translator
-from coda_algebra.capture.tokens import is_weight_product
+from coda_algebra.capture.guards import equate_factors, fix_module_constants, fix_widths
 from coda_algebra.capture.values import (
     Symbols,
     example,
-    is_parameter,
     op_name,
     operands,
     size_of,
@@ -66,8 +65,10 @@ class Program:
 
 def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None]) -> Program:
     """Translate every call. `visit` sees each one under the autocast and grad state it runs in."""
+    fix_module_constants(graph)
+    equate_factors(Symbols(graph))
     program, untracked = _translate(graph, translate, visit)
-    if _fix_widths(program):
+    if fix_widths(program.fragments, program.symbols):
         program, untracked = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)
     _find_changed_storages(program, untracked)
@@ -122,10 +123,27 @@ def _translate(
     program, untracked = Program(graph, Symbols(graph)), set()
     for node, fragment in _calls_in_state(graph):
         visit(node)
+        if node.target is torch.cat:
+            _drop_empty_parts(node, program)
         program.fragments[node] = fragment or _fragment(node, program, translate)
         if not torch.is_grad_enabled():
             untracked.add(node)
     return program, untracked
+
+
+def _drop_empty_parts(node: fx.Node, program: Program) -> None:
+    """The IR has no empty tensors, and joining one (an unfilled cache, say) adds nothing."""
+    parts = node.args[0] if node.args else None
+    if isinstance(parts, list | tuple) and all(
+        example(x).dtype == example(node).dtype for x in parts
+    ):
+        empty = [
+            x for x in parts if any(type(size) is int and not size for size in example(x).shape)
+        ]
+        if 0 < len(empty) < len(parts):
+            node.update_arg(0, [x for x in parts if x not in empty])
+            for x in empty:
+                program.remove(x)
 
 
 def _fragment(node: fx.Node, program: Program, translate: Translator) -> Fragment:
@@ -144,21 +162,6 @@ def _fragment(node: fx.Node, program: Program, translate: Translator) -> Fragmen
 def _is_size(node: fx.Node) -> bool:
     kinds = (int, float, SymInt, torch.SymFloat, torch.SymBool, torch.Size)
     return isinstance(example(node), kinds)
-
-
-def _fix_widths(program: Program) -> bool:
-    """Guard on the size of each weight that Dynamo made symbolic. Return whether there was one."""
-    widths, rows = set(), set()
-    for node, fragment in program.fragments.items():
-        for product in filter(is_weight_product, fragment.products):
-            weight_is_left = op_name(node) != "addmm" and is_parameter(operands(node)[0])
-            for size in product.shape[:-1]:
-                rows |= getattr(size, "free_symbols", set())
-            for size in () if weight_is_left else product.inputs[1].shape:
-                widths |= getattr(size, "free_symbols", set())
-    for symbol in widths - rows:
-        int(example(program.symbols.nodes[symbol]))
-    return bool(widths - rows)
 
 
 def _free_sizes_from_tensors(program: Program) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class Regions:
 
     def __init__(self, program: Program, arguments: Sequence[str]) -> None:
         self.program, self.arguments = program, arguments
-        self.known: dict[Hashable, Traced] = {}
+        self.known: dict[Any, Traced] = {}
 
     def __call__(self, cut: Cut) -> Traced:
         index = {node: i for i, node in enumerate([*cut.inputs, *cut.members])}

@@ -121,7 +121,7 @@ class _Axes:
         return tuple(self.classes[axis] for axis in group)
 
     def align_factors(self) -> None:
-        """Join axes that are regrouped alike: flattening and unflattening restores the same axes."""
+        """Join axes that are regrouped alike: unflattening restores the flattened axes."""
         changed = True
         while changed:
             changed = False

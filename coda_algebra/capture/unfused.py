@@ -12,8 +12,6 @@ from coda_algebra.capture.program import Program
 from coda_algebra.capture.values import elements, example, hint, op_name, operands, origin, tensors
 from coda_algebra.planner import Unfused
 
-_ATTENTION = "attention mixes tokens, and has a fused kernel of its own"
-
 
 def describe(program: Program, reasons: Mapping[fx.Node, str]) -> dict[fx.Node, Sequence[Unfused]]:
     """Return an entry for each call that does work. All preparation shares one."""
@@ -25,10 +23,9 @@ def describe(program: Program, reasons: Mapping[fx.Node, str]) -> dict[fx.Node, 
     preparation = [node for node in working if reasons[node] == PREPARATION]
     entries: dict[fx.Node, Sequence[Unfused]] = {}
     for node in working:
-        if is_attention(node):
-            entries[node] = [_entry("scaled_dot_product_attention", _ATTENTION, [node], program)]
-        elif reasons[node] != PREPARATION:
-            entries[node] = [_entry(op_name(node), reasons[node], [node], program)]
+        if reasons[node] != PREPARATION:
+            name = "attention" if is_attention(node) else op_name(node)
+            entries[node] = [_entry(name, reasons[node], [node], program)]
     if preparation:
         entries[preparation[0]] = [_entry("preparation", PREPARATION, preparation, program)]
     return entries

@@ -61,6 +61,9 @@ def size_of(size: int | SymInt) -> ir.Size:
         return size
     if size.node.hint is None:
         raise Unsupported("a size depends on the data")
+    ranges = size.node.shape_env.var_to_range
+    if any(ranges[symbol].lower < 1 for symbol in size.node.expr.free_symbols):
+        raise Unsupported("it reads a number that changes between calls")
     expression = size.node.expr.replace(FloorDiv, lambda a, b: sympy.floor(a / b))
     if any(not isinstance(call, sympy.floor) for call in expression.atoms(sympy.Function)):
         raise Unsupported(f"the size {expression} is not a polynomial")
@@ -100,7 +103,7 @@ class Symbols:
         return all(isinstance(s, int) or s.free_symbols <= self.nodes.keys() for s in sizes)
 
     def argument(self, size: ir.Size) -> int | fx.Node:
-        """Return `size` as an argument for a node, adding its computation at the insertion point."""
+        """Return `size` as an argument. Any computation goes in at the insertion point."""
         if isinstance(size, int):
             return size
         if size.is_Symbol:

@@ -21,12 +21,12 @@ def calls(monkeypatch):
             *args, is_causal=is_causal, enable_gqa=enable_gqa, **options
         )
 
-    def read(mask, plain=attention.simplified_mask):
+    def read(mask, plain=attention._examine):
         seen["reads"] += 1
         return plain(mask)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
-    monkeypatch.setattr(attention, "simplified_mask", read)
+    monkeypatch.setattr(attention, "_examine", read)
     return seen
 
 
@@ -48,6 +48,14 @@ def test_a_padding_mask_is_read_once_per_call_and_kept_if_it_hides_anything(call
         mask[1, :5] = 0
     assert calls["attention"] == [(False, True, True)] * 2 + [(True, False, False)] * 2
     assert calls["reads"] == 2
+
+
+def test_checkpointed_layers_share_one_reading(calls):
+    model = zoo.language_model()
+    model.gradient_checkpointing_enable()
+    ca.compile(model)(**zoo.batch()).loss.backward()
+    assert calls["attention"] == [(False, True, True)] * 4
+    assert calls["reads"] <= 1
 
 
 def test_a_window_is_causal_only_while_the_sequence_fits(calls):

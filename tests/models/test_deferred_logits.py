@@ -6,11 +6,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from models.parity import assert_matches, fused, leaf, rms_norm, weight
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import coda_algebra as ca
 from coda_algebra.capture import backend
-from models.parity import assert_matches, fused, leaf, rms_norm, weight
 
 
 def head(x, w, labels):

@@ -57,13 +57,13 @@ def compare(model, reference, device):
 
 
 def main(device):
+    from models import zoo
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
 
     import coda_algebra as ca
     from coda_algebra.capture import backend
-    from models import zoo
 
     dist.init_process_group("gloo" if device == "cpu" else "nccl")
     torch.manual_seed(0)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import transformers as hf
-
-import coda_algebra as ca
 from models import zoo
 from models.parity import assert_matches, left_to_torch, steps
 
-ALLOWED = {"embedding", "preparation", "scaled_dot_product_attention"}
+import coda_algebra as ca
+
+ALLOWED = {"embedding", "preparation", "attention"}
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)

@@ -9,9 +9,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from models.parity import DTYPES, assert_matches, error, fused, leaf, rms_norm, weight
 
 import coda_algebra as ca
-from models.parity import DTYPES, assert_matches, error, fused, leaf, rms_norm, weight
 
 LN2 = math.log(2)
 

@@ -6,10 +6,10 @@ import pickle
 import pytest
 import torch
 import transformers as hf
+from models import zoo
+from models.parity import assert_as_accurate, assert_matches, fused, regions_run, results, steps
 
 import coda_algebra as ca
-from models import zoo
-from models.parity import assert_as_accurate, assert_matches, fused, results, steps
 
 
 def check(model, device, fast=None, pick=zoo.loss, **batch):
@@ -54,6 +54,20 @@ def test_gradient_checkpointing(reentrant, device):
     model = zoo.language_model(device=device)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check(model, device)
+
+
+def test_checkpointed_layers_are_fused():
+    model = zoo.language_model()
+    model.gradient_checkpointing_enable()
+    assert regions_run(model, **zoo.batch()) == 5  # either side of two attentions, and the head
+
+
+def test_batch_and_sequence_may_both_change():
+    model = zoo.language_model()
+    fast = ca.compile(model)
+    for shape in [(2, 37), (3, 21), (1, 9)]:
+        check(model, "cpu", fast, **zoo.batch(shape=shape))
+        assert type(fast(**zoo.batch(shape=shape)).logits) is not torch.Tensor  # the loss is fused
 
 
 def test_checkpointing_saves_less():

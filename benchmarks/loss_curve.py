@@ -1,0 +1,113 @@
+"""Train a small Llama on real text with eager PyTorch, torch.compile and coda_algebra.
+
+All three start from the same weights and see the same batches: the bytes of the help topics that
+ship with Python. Weights are float32, under bf16 autocast. Writes loss_curve.json and
+loss_curve.png.
+
+    python benchmarks/loss_curve.py FOLDER
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers as hf
+
+import coda_algebra as ca
+
+BATCH, SEQUENCE, WARMUP = 16, 256, 20
+CONFIG = hf.LlamaConfig(
+    vocab_size=256, hidden_size=256, intermediate_size=768, num_hidden_layers=2,
+    num_attention_heads=4, num_key_value_heads=2, use_cache=False,
+)  # fmt: skip
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "torch.compile": torch.compile,
+    "coda_algebra": ca.compile,
+}
+
+
+def batches(steps: int, device: str) -> torch.Tensor:
+    text = torch.tensor(list("\n".join(topics[name] for name in sorted(topics)).encode()))
+    starts = torch.randint(len(text) - SEQUENCE, (steps, BATCH, 1))
+    return text[starts + torch.arange(SEQUENCE)].to(device)
+
+
+def train(model: Any, data: torch.Tensor) -> list[float]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARMUP, total_iters=WARMUP)
+    losses = []
+    for ids in data:
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses).tolist()
+
+
+def draw(
+    losses: dict[str, list[float]], gaps: dict[str, list[float]], title: str, path: Path
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for i, (name, curve) in enumerate(losses.items()):
+        left.plot(curve, f"C{i}", label=name, linewidth=3 - i)
+        if name in gaps:
+            right.plot(gaps[name], f"C{i}", label=name, linewidth=1)
+    left.set(xlabel="optimizer step", ylabel="loss (nats per byte)")
+    right.set(xlabel="optimizer step", ylabel="distance from eager's loss")
+    left.legend()
+    right.legend()
+    figure.suptitle(title)
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=200)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(device).train()
+    data = batches(options.steps, device)
+    losses = {name: train(wrap(copy.deepcopy(model)), data) for name, wrap in CONTENDERS.items()}
+    gaps = {
+        name: [abs(a - b) for a, b in zip(curve, losses["eager"], strict=True)]
+        for name, curve in losses.items()
+        if name != "eager"
+    }
+    summary = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        "torch": torch.__version__,
+        "final loss": {name: curve[-1] for name, curve in losses.items()},
+        "mean distance from eager": {name: sum(gap) / len(gap) for name, gap in gaps.items()},
+        "largest distance from eager": {name: max(gap) for name, gap in gaps.items()},
+    }
+    if device == "cuda":
+        from coda_algebra.runtime.gpu import counts
+
+        assert counts["launches"], "no generated kernel was launched"
+    print(json.dumps(summary, indent=2))
+    (options.folder / "loss_curve.json").write_text(json.dumps(summary | {"losses": losses}))
+    title = f"A 2-layer Llama on Python's help topics ({summary['device']})"
+    draw(losses, gaps, title, options.folder / "loss_curve.png")
+
+
+if __name__ == "__main__":
+    main()
