@@ -34,12 +34,24 @@ def backend(
     return lower(module, Options(**options or {}))
 
 
+if "coda" not in torch.compiler.list_backends():  # an installed package has an entry point
+    torch._dynamo.register_backend(backend, name="coda")  # type: ignore[arg-type]
+
+
 def lower(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     try:
-        return fx.GraphModule(module, fuse(module, for_graph(module, options)).graph).forward
+        fused = fuse(module, for_graph(module, options))
+        forward = fx.GraphModule(module, fused.graph).forward
     except Exception as error:
         warnings.warn(f"a graph runs unfused, as capturing it failed: {error!r}", CaptureWarning, 1)
         return module.forward
+    prepare = functools.cache(fused.prepare)  # not here, where Dynamo would wrap its errors
+
+    def run(*inputs: Any) -> Any:
+        prepare()
+        return forward(*inputs)
+
+    return run
 
 
 def for_graph(module: fx.GraphModule, options: Options) -> Options:

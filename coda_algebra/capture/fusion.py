@@ -21,7 +21,7 @@ from coda_algebra.capture.partition import Group, partition
 from coda_algebra.capture.program import Program, read
 from coda_algebra.capture.regions import Regions, Traced
 from coda_algebra.capture.unfused import describe
-from coda_algebra.capture.values import example, hint, op_name, shape_of, storages
+from coda_algebra.capture.values import example, hint, op_name, shape_of, storages, tensors
 from coda_algebra.planner import Region, Unfused, plan_region
 from coda_algebra.runtime.function import bind
 
@@ -39,12 +39,19 @@ class Options:
 class Fused:
     graph: fx.Graph
     parts: list[Region | Unfused]  # in the order in which they run
+    placed: set[tuple[Region, torch.device]]
+
+    def prepare(self) -> None:
+        """Plan every region and start compiling its kernels, so that all compile side by side."""
+        for region, device in self.placed:
+            bind(plan_region(region)).executors(device)
 
 
 def fuse(module: fx.GraphModule, options: Options) -> Fused:
     """Return a copy of the module's graph, with regions in place of the calls that they cover."""
     graph = copy.deepcopy(module.graph)
     parts: dict[fx.Node, Sequence[Region | Unfused]] = {}
+    placed: set[tuple[Region, torch.device]] = set()
 
     def enter_checkpoint(node: fx.Node) -> None:
         if op_name(node) == _CHECKPOINT:
@@ -52,6 +59,7 @@ def fuse(module: fx.GraphModule, options: Options) -> Fused:
             if "_checkpoint_context_fn" not in body.meta:
                 inner = fuse(body, Options(False, (), options.translate))
                 parts[node] = inner.parts
+                placed.update(inner.placed)
                 node.target = _checkpointed(fx.GraphModule(body, inner.graph))
                 node.args, node.kwargs = node.args[1:], {}
 
@@ -63,10 +71,15 @@ def fuse(module: fx.GraphModule, options: Options) -> Fused:
     rewriter = _Rewriter(program, Regions(program, options.arguments))
     # Later groups first: each group's inputs are still the traced nodes when it is replaced.
     for group in reversed(cuts.groups):
-        parts |= rewriter.replace(group, options.defer)
+        device = tensors(group.members[0])[0].device
+        for call, region in rewriter.replace(group, options.defer).items():
+            parts[call] = [region]
+            placed.add((region, device))
     for node in cuts.reasons:
         _tolerate_any_strides(node, program)
-    return Fused(graph, [part for node in graph.nodes for part in parts.get(node, ())])
+    for node in graph.nodes:
+        node.meta = {}  # it would keep fake tensors and example inputs alive
+    return Fused(graph, [part for node in graph.nodes for part in parts.get(node, ())], placed)
 
 
 def _checkpointed(body: fx.GraphModule) -> Callable[..., Any]:
@@ -111,7 +124,7 @@ class _Rewriter:
         self.program, self.graph, self.regions = program, program.graph, regions
         self.runner = functools.cache(_runner)
 
-    def replace(self, group: Group, may_defer: bool) -> dict[fx.Node, list[Region]]:
+    def replace(self, group: Group, may_defer: bool) -> dict[fx.Node, Region]:
         """Put a group's region in place of its members. Return the call, with its region."""
         edge = boundary(group, self.program, may_defer)
         new: dict[fx.Node, fx.Node] = {}
@@ -119,7 +132,7 @@ class _Rewriter:
         with self.graph.inserting_before(group.before):
             if edge.region.outputs:
                 call = self.call(edge.region, new)
-                calls[call] = [self.regions(edge.region).region]
+                calls[call] = self.regions(edge.region).region
             for view in edge.views:
                 _tolerate_any_strides(view, self.program)
                 new[view] = self.graph.node_copy(view, lambda x: new.get(x, x))

@@ -33,9 +33,7 @@ def _twin_class(base: type[nn.Module]) -> type:
         "__module__": base.__module__,
         "__doc__": base.__doc__,
         "forward": _OwnForward(base.forward),
-        "_replicate_for_data_parallel": lambda twin: (
-            twin._twin_module._replicate_for_data_parallel()
-        ),
+        "_replicate_for_data_parallel": lambda twin: untwinned(twin)._replicate_for_data_parallel(),
         "__eq__": lambda twin, other: other is twin or other is twin._twin_module,
         "__hash__": lambda twin: hash(twin._twin_module),
         "__reduce_ex__": lambda twin, _: (twin_of, (twin._twin_module, twin._twin_wrap)),

@@ -1,7 +1,9 @@
 """Token counts, widths, settings, plans without data, and errors."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -113,6 +115,22 @@ def test_dynamo_settings_are_left_as_they_were():
     before = torch._dynamo.config.get_config_copy()
     ca.compile(block)(*operands(5))
     assert torch._dynamo.config.get_config_copy() == before
+
+
+def test_nothing_of_a_call_is_kept_alive():
+    fast, args = ca.compile(block), operands(5)
+    out = fast(*args)
+    references = [weakref.ref(x) for x in (*args, out)]
+    del args, out
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_step_that_calls_backward_is_one_graph(regions):
+    args = operands(5)
+    ca.compile(lambda *xs: block(*xs).sum().backward())(*args)
+    torch.testing.assert_close(args[2].grad, torch.autograd.grad(block(*args).sum(), args[2])[0])
+    assert len(regions) == 1
 
 
 def test_a_compiled_function_inside_a_compiled_function():

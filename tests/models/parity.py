@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 import coda_algebra as ca
 from coda_algebra.capture.errors import CaptureWarning
+from coda_algebra.runtime.function import Bound
 
 DTYPES = {"cpu": torch.float64, "cuda": torch.bfloat16}
 
@@ -53,19 +55,10 @@ def left_to_torch(plan, direction="forward"):
 
 def regions_run(function, *args, **kwargs):
     """Count the fused regions that one call runs."""
-    from unittest import mock
-
-    from coda_algebra.capture import fusion
-
-    calls, bind = [], fusion.bind
-
-    def counting(schedule):
-        bound = bind(schedule)
-        return lambda *xs, **options: calls.append(schedule) or bound(*xs, **options)
-
-    with mock.patch.object(fusion, "bind", counting), fused():
-        ca.compile(function)(*args, **kwargs)
-    return len(calls)
+    with mock.patch.object(Bound, "forward", autospec=True, side_effect=Bound.forward) as forward:
+        with fused():
+            ca.compile(function)(*args, **kwargs)
+        return forward.call_count
 
 
 def results(target, args, kwargs, pick=lambda out: out):

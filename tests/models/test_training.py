@@ -1,6 +1,7 @@
 """The ways in which people train: autocast, checkpointing, adapters, the Trainer, generation."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -17,12 +18,10 @@ def check(model, device, fast=None, pick=zoo.loss, **batch):
 
 
 def test_the_torch_compile_backend(device):
-    from coda_algebra.capture import backend
-
+    importlib.import_module("coda_algebra.capture")  # registers it where it is not installed
     model, batch = zoo.language_model(device=device), zoo.batch(device)
-    name = "coda" if "coda" in torch.compiler.list_backends() else backend
     with fused(device):
-        got = torch.compile(model, backend=name)(**batch).loss
+        got = torch.compile(model, backend="coda")(**batch).loss
     torch.testing.assert_close(got, model(**batch).loss, rtol=2e-3, atol=0)
 
 
@@ -72,14 +71,12 @@ def test_batch_and_sequence_may_both_change():
 
 def test_checkpointing_saves_less():
     def saved_bytes(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda x: sizes.append(x.nbytes) or x, lambda x: x
-        ):
-            ca.compile(model)(**zoo.batch(shape=(4, 128)))
-        return sum(sizes)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            ca.compile(model)(**zoo.batch(shape=(8, 128)))
+        return sum(x.nbytes for x in saved if not isinstance(x, torch.nn.Parameter))
 
-    model = zoo.language_model(num_hidden_layers=6)
+    model = zoo.language_model(num_hidden_layers=3)
     plain = saved_bytes(model)
     model.gradient_checkpointing_enable()
     assert saved_bytes(model) < plain / 2
