@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.proofs.algebra.display import show
-from coda_algebra.proofs.algebra.elements import Elements, Index
+from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.factoring import reduced
 from coda_algebra.proofs.algebra.indices import Region
 from coda_algebra.proofs.algebra.terms import Poly
 from coda_algebra.proofs.algebra.vanishing import numerator
+from coda_algebra.proofs.algebra.walk import Index
 from coda_algebra.proofs.verdict import Step
 
 _MAX_REGIONS = 2

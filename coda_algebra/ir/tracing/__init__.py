@@ -134,6 +134,10 @@ class _Recorder(TorchDispatchMode):
         self.refusal: Exception | None = None
         self.allocations = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # asking for it would import Dynamo, which takes most of a second
+
     def names(self) -> dict[Node, str]:
         """The variables that held each value when the user's functions returned."""
         variables = (item for frame in self.frames for item in frame.f_locals.items())
