@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from coda_algebra.ir import build, composites, transposes
 from coda_algebra.ir.node import Node, topological
@@ -13,14 +13,18 @@ from coda_algebra.ir.sizes import ShapeError
 
 
 def gradients(
-    outputs: Sequence[Node], cotangents: Sequence[Node | None], wrt: Sequence[Node]
+    outputs: Sequence[Node],
+    cotangents: Sequence[Node | None],
+    wrt: Sequence[Node],
+    stop: Container[Node] = (),
 ) -> tuple[Node | None, ...]:
     """Return the gradient of `sum(output * cotangent)` for each node of `wrt`.
 
     Ties and kinks follow PyTorch. The entry is None where no gradient flows. Slices that cover
     their source, as halves and interleaved pairs do, get one `cat` rather than a sum of paddings.
+    Nodes in `stop` count as inputs: nothing flows through them.
     """
-    order = topological(outputs)
+    order = topological(outputs, stop)
     active = {node for node in wrt if node.dtype.is_floating_point}
     for node in order:
         if node.dtype.is_floating_point and node.op != "detach":
@@ -40,7 +44,7 @@ def gradients(
         if not terms[node]:
             continue
         grad = totals[node] = functools.reduce(build.add, terms[node])
-        for which, operand in enumerate(node.inputs):
+        for which, operand in enumerate(() if node in stop else node.inputs):
             if operand not in active:
                 continue
             if node.op == "slice":
