@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from coda_algebra.planner.region import Schedule
+from coda_algebra.planner import report
+from coda_algebra.planner.region import Schedule, Unfused
 
+if TYPE_CHECKING:
+    from coda_algebra.proofs import Verdict
 
-@dataclass(frozen=True)
-class Unfused:
-    """An op outside every region, which PyTorch runs."""
-
-    name: str
-    reason: str
-    origin: str = ""
-    bytes: int = 0
-    flops: int = 0
-    has_backward: bool = True
+_SCREENFUL = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     """What a compiled program runs, in order."""
 
@@ -29,3 +24,35 @@ class Plan:
     def schedules(self) -> list[Schedule]:
         """The distinct schedules, in order of first use."""
         return list(dict.fromkeys(part for part in self.parts if isinstance(part, Schedule)))
+
+    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
+        """Every step of the forward and of the backward, in the order in which they run."""
+        rows = {part: report.entries(part) for part in dict.fromkeys(self.parts)}
+        return {
+            "forward": [dict(row) for part in self.parts for row in rows[part].forward],
+            "backward": [dict(row) for part in reversed(self.parts) for row in rows[part].backward],
+        }
+
+    def describe(self, *, brief: bool = False) -> str:
+        """The plan as text. With `brief`, only the most used region shows its formulas."""
+        return report.describe(self.parts, brief)
+
+    def __str__(self) -> str:
+        text = self.describe()
+        fits = text.count("\n") < _SCREENFUL or len(self.schedules) < 2
+        return text if fits else self.describe(brief=True)
+
+    __repr__ = __str__
+
+    def verify(self) -> Verdict:
+        """Decide whether the steps compute the traced program and its gradients, over the reals."""
+        from coda_algebra.planner.verification import verify_schedules
+
+        return verify_schedules(self.schedules)
+
+    def source(self) -> str:
+        """The generated CuTeDSL module, as text."""
+        from coda_algebra import lower
+
+        text: str = lower.source(self.schedules)
+        return text

@@ -73,8 +73,8 @@ class Bound:
     def without_gradients(self) -> Bound:
         """The same region, planned to save nothing and to do no work for a backward."""
         region = self.schedule.region
-        frozen = (False,) * len(region.requires_grad)
-        return bind(plan_region(dataclasses.replace(region, requires_grad=frozen)))
+        frozen = dataclasses.replace(region, requires_grad=(False,) * len(region.requires_grad))
+        return bind(plan_region(frozen, self.schedule.options))
 
     @functools.cached_property
     def causes(self) -> list[list[int]]:
@@ -152,6 +152,7 @@ class _Region(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable  # `backward()` may be called inside a compiled function
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(

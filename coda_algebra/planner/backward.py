@@ -1,0 +1,203 @@
+"""The backward: the gradients of the rewritten forward, rewritten in their turn."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.planner.derivation import Derivation, Note, Notes, Rewriter, widest
+from coda_algebra.planner.forward import broadcasts_last, chains, slices_first
+from coda_algebra.planner.heads import descendants
+from coda_algebra.planner.steps import viewed
+from coda_algebra.planner.timing import since_last_gemms
+from coda_algebra.rules import Rewrite, layout, reductions, row_scale
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which gradients to derive.
+
+    With a `pivot`, a scalar, the chain rule is split there. Its gradient with respect to the
+    values on the `frontier` needs no cotangent, so the forward can compute it.
+    """
+
+    cotangents: tuple[Node | None, ...]
+    wrt: tuple[Node, ...]
+    pivot: Node | None = None
+    frontier: tuple[Node, ...] = ()
+
+
+def varying(nodes: Sequence[Node], wrt: Sequence[Node]) -> set[Node]:
+    """The nodes through which a gradient reaches any of `wrt`."""
+    smooth = (x for x in nodes if x.dtype.is_floating_point and x.op != "detach")
+    return descendants(wrt, smooth)
+
+
+def frontier(pivot: Node, heads: Sequence[Node], wrt: Sequence[Node]) -> tuple[Node, ...]:
+    """The varying values from which the pivot is computed by way of the heads."""
+    nodes = ir.topological([pivot])
+    inner, active = descendants(heads, nodes), varying(nodes, wrt)
+    edge = (x for node in nodes if node in inner for x in node.inputs if x not in inner)
+    return tuple(dict.fromkeys(x.inputs[0] if x.op == "permute" else x for x in edge if x in active))
+
+
+def differentiate(program: Derivation, request: Request) -> tuple[Derivation, int, list[int]]:
+    """Append the pivot's gradients, then those of `wrt`, to the outputs.
+
+    Also return how many the former are, and which of `wrt` have one.
+    """
+    notes, active = Notes(program.notes), varying(program.nodes, request.wrt)
+
+    def pull_back(
+        outputs: Sequence[Node], seeds: Sequence[Node | None], stop: Container[Node]
+    ) -> dict[Node, Node]:
+        nodes = [node for node in ir.topological(outputs, stop=stop) if node in active]
+        totals = zip(nodes, ir.gradients(outputs, seeds, nodes, stop=stop), strict=True)
+        found = {node: total for node, total in totals if total is not None}
+        _annotate(notes, found, program)
+        return found
+
+    outputs, seeds = list(program.outputs), list(request.cotangents)
+    early: dict[Node, Node] = {}
+    stop: Container[Node] = ()
+    if (pivot := request.pivot) is not None:
+        stop = {pivot}
+        upstream = pull_back(outputs, seeds, stop).get(pivot)
+        unit = pull_back([pivot], [ir.full(pivot.shape, 1, pivot.dtype)], set(request.frontier))
+        early = {x: unit[x] for x in request.frontier if x in unit} if upstream else {}
+        for node, gradient in early.items():
+            assert upstream is not None
+            scaled = gradient * ir.reshape(upstream, (1,) * gradient.rank)
+            guarded = layout.zero_stays_zero(scaled, gradient)
+            outputs.append(node)
+            seeds.append(guarded.result if guarded else scaled)
+    totals = pull_back(outputs, seeds, stop)
+    reached = [i for i, node in enumerate(request.wrt) if node in totals]
+    gradients = (totals[request.wrt[i]] for i in reached)
+    joint = replace(program, outputs=(*program.outputs, *early.values(), *gradients), notes=notes)
+    return joint, len(early), reached
+
+
+def _annotate(notes: Notes, totals: Mapping[Node, Node], forward: Derivation) -> None:
+    """A gradient takes the name, the line and the dtype of its value."""
+    for node, total in totals.items():
+        note = forward.notes[node]
+        for which in range(2) if node.op == "matmul" else ():
+            product = ir.PRIMITIVES["matmul"].gradient(node, total, which)  # type: ignore[misc]
+            notes[product] = notes[product]._replace(dtype=note.dtype)  # type: ignore[index]
+    for node, total in reversed(totals.items()):
+        note, known = forward.notes[node], notes[total]
+        for made in ir.topological([total], stop=notes):
+            notes.add(made, Note(origin=note.origin))
+        notes.add(total, Note(name=note.name and f"d{note.name}"))
+        if note.dtype and total.inputs and total.op != "matmul" and total not in forward.users:
+            notes[total] = notes[total]._replace(dtype=widest([known.dtype or note.dtype, note.dtype]))
+
+
+def tidy(program: Derivation, count: int) -> Derivation:
+    """Rewrite a forward, its first `count` outputs, together with its backward."""
+    program = program.sweep(lambda _, rebuilt: layout.value_of_detach(rebuilt))
+    program = program.exhaust(lambda _: broadcasts_last)
+    program = program.sweep(_transfers(program, count))
+    program = program.exhaust(lambda current: _weight_layouts(current, count))
+    program = program.exhaust(lambda current: slices_first(current, through_gemms=True))
+    program = program.exhaust(chains).exhaust(lambda current: _joined_sums(current, count))
+    return program.sweep(_stacked_gradients(program, count))
+
+
+def _forward(program: Derivation, count: int) -> set[Node]:
+    return set(ir.topological(program.outputs[:count]))
+
+
+def _transfers(program: Derivation, count: int) -> Rewriter:
+    """Where `r * x` is an output, the gradient of `r` does not need `x` stored as well."""
+    scales = {}
+    for output in map(viewed, program.outputs[:count]):
+        if (parts := row_scale.scaled(output)) and parts == output.inputs:
+            r, x = parts
+            divisor = viewed(r).op == "pow" and viewed(r).attrs[0] < 0  # so it is never zero
+            if divisor and any(node.op == "matmul" for node in since_last_gemms(x)):
+                scales[x] = r
+    forward = _forward(program, count)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        if node.op != "sum" or node in forward:
+            return None
+        x = next((x for x in rebuilt.inputs[0].inputs if x in scales), None)
+        return row_scale.STATISTIC_TRANSFER(rebuilt, x=x, r=scales[x]) if x else None
+
+    return rewrite
+
+
+def _weight_layouts(program: Derivation, count: int) -> Rewriter:
+    """Compute each weight's gradient in the weight's own layout, rank-one terms included."""
+    forward = _forward(program, count)
+
+    def of_products(node: Node) -> bool:
+        if node.op in ("add", "cat"):
+            return len(program.users[node]) == 1 and any(map(of_products, node.inputs))
+        return node.op == "matmul" and len(program.users[node]) == 1
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        users = [user.op if user else "" for user in program.users[node]]
+        if node in forward:
+            return None
+        if node.op == "permute" and "matmul" not in users and of_products(node.inputs[0]):
+            return layout.transposed_operands(rebuilt)
+        settled = not any(
+            x.op == "permute" and x not in forward and of_products(x.inputs[0])
+            for x in _enclosing(node, program)
+        )
+        return layout.OUTER_PRODUCT(rebuilt) if users == ["add"] and settled else None
+
+    return rewrite
+
+
+def _enclosing(node: Node, program: Derivation) -> list[Node]:
+    """The first user of a product beyond the sums and joins that it is a part of."""
+    while node.op in ("matmul", "add", "cat") and (user := program.users[node][0]):
+        if user.op not in ("add", "cat"):
+            return [user]
+        node = user
+    return []
+
+
+def _backward_gemms(node: Node, forward: Container[Node]) -> frozenset[Node]:
+    return frozenset(x for x in since_last_gemms(node) if x.op == "matmul" and x not in forward)
+
+
+def _joined_sums(program: Derivation, count: int) -> Rewriter:
+    forward = _forward(program, count)
+
+    def together(x: Node, y: Node) -> bool:
+        gemms = _backward_gemms(x, forward)
+        return x.shape == y.shape and bool(gemms) and gemms == _backward_gemms(y, forward)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        alone = all(len(program.users[x]) == 1 for x in node.inputs)
+        return reductions.JOINED_SUMS(rebuilt, together) if alone else None
+
+    return rewrite
+
+
+def _stacked_gradients(program: Derivation, count: int) -> Rewriter:
+    """Weight gradients whose left operands one step computes become one GEMM."""
+    forward = _forward(program, count)
+    groups: dict[object, list[Node]] = {}
+    for node in program.nodes:
+        final = not any(program.users[node]) and node not in forward
+        if node.op == "matmul" and node.rank == 2 and final and node.inputs[0].op == "permute":
+            piece = node.inputs[0].inputs[0]
+            if viewed(piece).inputs and piece.op not in ("matmul", "cat") and piece not in forward:
+                if viewed(piece).shape[:1] == piece.shape[:1] and isinstance(piece.shape[1], int):
+                    key = node.inputs[1], program.notes[node].dtype, _backward_gemms(piece, forward)
+                    groups.setdefault(key, []).append(node)
+    pieces = {
+        node: [member.inputs[0].inputs[0] for member in group]
+        for group in groups.values()
+        for node in group
+        if len(group) > 1
+    }
+    return lambda node, rebuilt: layout.stacked_gemms(node, pieces[node]) if node in pieces else None

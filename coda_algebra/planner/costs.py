@@ -1,0 +1,96 @@
+"""The bytes, arithmetic and predicted time of a step, fused and with one kernel per op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from coda_algebra import ir
+from coda_algebra.ir import Node, Sizes
+from coda_algebra.planner.steps import VIEWS, Loop, Pass, Step, viewed
+
+# Sustained rates of an H100 SXM.
+FLOPS_PER_SECOND = {2: 700e12, 4: 50e12, 8: 50e12}  # by the operands' bytes per element
+BYTES_PER_SECOND = 2.9e12
+LAUNCH_SECONDS = 3e-6
+EXPOSED = 0.5  # the share of an epilogue's traffic that the mainloop does not hide
+TILE = 128
+
+
+class Cost(NamedTuple):
+    bytes: int = 0
+    flops: int = 0  # of matrix products
+    seconds: float = 0.0
+
+    def __add__(self, other: Cost) -> Cost:  # type: ignore[override]
+        return Cost(self.bytes + other.bytes, self.flops + other.flops, self.seconds + other.seconds)
+
+
+def elements(node: Node, sizes: Sizes) -> int:
+    return math.prod(ir.size_value(size, sizes) for size in node.shape)
+
+
+def kernel(moved: int, flops: int = 0, itemsize: int = 2, extra: int = 0) -> Cost:
+    """One launch that moves `moved` bytes, of which `extra` are a GEMM's epilogue's."""
+    arithmetic = flops / FLOPS_PER_SECOND.get(itemsize, FLOPS_PER_SECOND[4])
+    busy = max(arithmetic + EXPOSED * extra / BYTES_PER_SECOND, moved / BYTES_PER_SECOND)
+    return Cost(moved, flops, LAUNCH_SECONDS + busy)
+
+
+def _stored_bytes(node: Node, sizes: Sizes, partial: bool = False) -> int:
+    """Of a view, the elements that it shows, each counted once."""
+    counted = node.inputs[0] if partial else viewed(node)
+    if partial:
+        tiles = -(-elements(counted, sizes) // (elements(node, sizes) * TILE or 1))
+        return elements(node, sizes) * tiles * node.dtype.itemsize
+    return min(elements(node, sizes), elements(counted, sizes)) * node.dtype.itemsize
+
+
+def _flops(node: Node, sizes: Sizes) -> int:
+    if node.op != "matmul":
+        return 0
+    return 2 * elements(node, sizes) * ir.size_value(node.inputs[0].shape[-1], sizes)
+
+
+def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
+    """In a loop, what is not cut by rows is read, or added to, once for each chunk."""
+    if step.kind == "torch":
+        return unfused_cost(step, sizes)
+    chunks = -(-ir.size_value(loop.sliced[0].shape[0], sizes) // loop.rows) if loop else 1
+    by_row = {*loop.sliced, *(x for inner in loop.steps for x in inner.outputs)} if loop else ()
+    reads = {
+        x: _stored_bytes(x, sizes, x.op in ("sum", "max")) * (1 if viewed(x, by_row) in by_row else chunks)  # fmt: skip
+        for x in step.inputs
+    }
+    writes = [
+        _stored_bytes(x, sizes, x in step.partials) * (2 * chunks - 1 if loop and x in loop.summed else 1)  # fmt: skip
+        for x in step.outputs
+    ]
+    products = [node for node in step.body if node.op == "matmul"]
+    moved, itemsize = sum(reads.values()) + sum(writes), products[0].dtype.itemsize if products else 2
+    bare = sum(reads.get(x, 0) for x in {x for node in products for x in node.inputs})
+    bare += sum(elements(node, sizes) * itemsize for node in products)
+    cost = kernel(moved, sum(_flops(x, sizes) for x in products), itemsize, max(moved - bare, 0))
+    return cost._replace(seconds=cost.seconds + (chunks - 1) * LAUNCH_SECONDS)
+
+
+def unfused_cost(step: Step, sizes: Sizes) -> Cost:
+    """The same ops, each as a kernel of its own, on tiles of the step's narrowest float dtype."""
+    floats = [x.dtype.itemsize for x in step.inputs + step.outputs if x.dtype.is_floating_point]
+    narrowest, total = min(floats, default=4), Cost()
+    for node in step.body:
+        if node.inputs and node.op not in (*VIEWS, "cast", "detach"):
+            values = [min(elements(x, sizes), elements(viewed(x), sizes)) for x in (node, *node.inputs)]
+            total += kernel(sum(values) * narrowest, _flops(node, sizes), node.dtype.itemsize)
+    return total if total.bytes else kernel(sum(_stored_bytes(x, sizes) for x in step.inputs + step.outputs))  # fmt: skip
+
+
+def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
+    """Each step of a pass, with the loop that it is in."""
+    for part in pass_.steps if pass_ else ():
+        yield from ((step, part) for step in part.steps) if isinstance(part, Loop) else [(part, None)]
+
+
+def pass_cost(pass_: Pass | None, sizes: Sizes) -> Cost:
+    return sum((fused_cost(step, sizes, loop) for step, loop in steps_with_loops(pass_)), Cost())

@@ -1,0 +1,90 @@
+"""A step as formulas in the user's names, and the epilogue primitives that it is made of."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.planner.region import Schedule
+from coda_algebra.planner.steps import Step, is_column_statistic, running_max, unrolled, viewed
+from coda_algebra.rules.matching import is_row_vector
+
+_UNSHOWN = ("reshape", "expand", "detach")
+
+
+def stored_names(schedule: Schedule) -> dict[Node, str]:
+    """A distinct name for every value that a schedule keeps in memory."""
+    passes = [p for p in (schedule.forward, schedule.backward) if p]
+    given = [x for p in passes for x in p.inputs if not x.inputs]
+    made = [x for p in passes for step in unrolled(p.steps) for x in step.outputs]
+    return ir.name_nodes([*given, *made], schedule.names)
+
+
+def _is_unshown(node: Node) -> bool:
+    floats = node.op == "cast" and node.inputs[0].dtype.is_floating_point
+    return node.op in _UNSHOWN or (floats and node.dtype.is_floating_point)
+
+
+def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) -> list[str]:
+    """One line for each output, and for each value that is used twice.
+
+    Roundings, reshapes and broadcasts are left out.
+    """
+    sources = {viewed(x, stored) for x in step.inputs}
+    shown: dict[Node, Node] = {}
+    labels: dict[Node, str] = {}
+    for node in ir.topological(step.outputs, stop=sources):
+        if node in sources:
+            shown[node] = Node("input", (), (stored.get(node, "?"),), node.shape, node.dtype)
+        elif _is_unshown(node):
+            shown[node] = shown[node.inputs[0]]
+        else:
+            operands = tuple(shown[x] for x in node.inputs)
+            shown[node] = Node(node.op, operands, node.attrs, node.shape, node.dtype)
+        if node in names and node not in sources:
+            labels.setdefault(shown[node], names[node])
+    results: dict[Node, list[Node]] = {}
+    for output in step.outputs:
+        results.setdefault(shown[output], []).append(output)
+    order = ir.topological(results)
+    uses = Counter(x for node in order for x in node.inputs)
+    table: dict[Node, str] = {}
+    taken, lines = set(stored.values()), []
+    for node in order:
+        text = ir.formula(node, table)
+        if node in results:
+            notes = "  (partials)" * (results[node][0] in step.partials)
+            lines.append(" = ".join([*(stored.get(x, "?") for x in results[node]), text]) + notes)
+            table[node] = stored.get(results[node][0], "?")
+        elif uses[node] > 1 and node.inputs and node.op not in ("permute", "slice"):
+            fresh = (f"u{i}" for i in range(len(order)))
+            table[node] = next(x for x in (labels.get(node), *fresh) if x and x not in taken)
+            taken.add(table[node])
+            lines.append(f"{table[node]} = {text}")
+    return lines
+
+
+def operations(step: Step) -> list[str]:
+    """The distinct ops that a step computes, in order."""
+    ops = [node.op for node in step.body if node.inputs and not _is_unshown(node)]
+    return list(dict.fromkeys(ops or [node.op for node in step.outputs]))
+
+
+def primitives(step: Step) -> list[str]:
+    """Which of the five kinds of epilogue primitive a kernel uses."""
+    body = [node for node in step.body if node.inputs and not _is_unshown(node)]
+    loaded = {x for node in step.body if node.op != "matmul" for x in node.inputs} & {*step.inputs}
+    moved = [*loaded, *(x for x in step.outputs if x not in step.partials)]
+    vectors = [x for x in moved if is_row_vector(x) or x.shape[:1] in ((), (1,))]
+    running = any(map(running_max, step.outputs))
+    plain = [x for x in step.partials if is_column_statistic(x) or not (running_max(x) or running and x.op == "max")]  # fmt: skip
+    used = {
+        "maps": any(node.op not in ("matmul", "sum", "max") for node in body),
+        "vectors": bool(vectors),
+        "tiles": len(moved) > len(vectors),
+        "tile reductions": bool(plain) or any(x.op in ("sum", "max") for x in body if x not in step.outputs),  # fmt: skip
+        "running state": running,
+    }
+    return [name for name, flag in used.items() if flag]

@@ -1,0 +1,88 @@
+"""Heads: GEMMs that widen their rows only for them to be reduced, as an LM head does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.planner.derivation import Derivation, Notes
+from coda_algebra.planner.roles import in_rows
+from coda_algebra.planner.steps import is_column_statistic, is_row_statistic
+from coda_algebra.planner.timing import has_many_tokens
+
+AGAIN = ("again",)
+"""The attrs of a product that the backward computes a second time."""
+
+
+def widens(product: Node) -> bool:
+    """Whether a product has more columns than its left operand."""
+    inner = product.inputs[0].shape[1]
+    return product.rank == 2 and in_rows(product) and isinstance(inner, int) and product.shape[1] > inner  # fmt: skip
+
+
+def descendants(sources: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the (ordered) nodes that are computed from any of them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def wide_values(heads: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The heads, and what is made of them with no reduction or product in between."""
+    return descendants(heads, (node for node in nodes if not _narrows(node)))
+
+
+def _narrows(node: Node) -> bool:
+    return node.op in ("matmul", "gather") or is_row_statistic(node) or is_column_statistic(node)
+
+
+def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:
+    """The widening products of which no further GEMM and no seeded output needs more than sums."""
+    nodes = ir.topological(outputs)
+    feeding = set(ir.topological(x for node in nodes if node.op == "matmul" for x in node.inputs))
+    products = [node for node in nodes if node.op == "matmul" and node not in feeding]
+    tall = has_many_tokens(nodes)
+    used = set(ir.topological(seeded))
+    return [
+        node
+        for node in products
+        if widens(node) and node in used and not (tall and node.shape[0] == 1)
+        if wide_values([node], nodes).isdisjoint(seeded)
+    ]
+
+
+def find_pivot(heads: Collection[Node], seeded: Sequence[Node]) -> Node | None:
+    """The first scalar through which alone the heads reach the seeded outputs."""
+    nodes = ir.topological(seeded)
+    after = descendants(heads, nodes)
+    for node in nodes:
+        if node in after and ir.product(node.shape) == 1 and node.dtype.is_floating_point:
+            if set(heads).isdisjoint(ir.topological(seeded, stop={node})):
+                return node
+    return None
+
+
+def loop_members(heads: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
+    """The wide values, their users, and what lies between those: a loop's body."""
+    wide, after = wide_values(heads, nodes), descendants(heads, nodes)
+    touching = [node for node in nodes if node in wide or not wide.isdisjoint(node.inputs)]
+    return after.intersection(ir.topological(touching))
+
+
+def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Derivation:
+    """Let the outputs after the first `count` compute the heads again, but not their statistics."""
+    forward = ir.topological(program.outputs[:count])
+    shared = set(forward) - wide_values(heads, forward)
+    new: dict[Node, Node] = {}
+    notes = Notes(program.notes)
+    for node in ir.topological(program.outputs[count:], stop=shared):
+        operands = node.inputs if node in shared else tuple(new[x] for x in node.inputs)
+        attrs = AGAIN if node in heads else node.attrs
+        new[node] = Node(node.op, operands, attrs, node.shape, node.dtype)
+        notes[new[node]] = program.notes[node]
+    outputs = program.outputs[:count] + tuple(new[node] for node in program.outputs[count:])
+    return replace(program, outputs=outputs, notes=notes)

@@ -1,0 +1,22 @@
+"""The planner's few choices that are a matter of policy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from coda_algebra.rules import Rule
+
+
+@dataclass(frozen=True)
+class Options:
+    memory_price: float = 1.25
+    """The cost of keeping a byte for the backward, in bytes moved. Above 1, it pays to write a
+    wide activation a second time in the backward instead of saving it."""
+    loop_rows: int | None = None
+    """Rows per chunk of a head's loop. By default they follow from `chunk_bytes`."""
+    chunk_bytes: int = 1 << 29
+    """The most that one chunk of a head's result should take."""
+    kept_head_bytes: int = 1 << 30
+    """Under a per-token loss, a head's result above this size is recomputed instead of saved."""
+    excluded: frozenset[Rule] = frozenset()
+    """Rules not to apply."""

@@ -1,0 +1,259 @@
+"""Put the GEMMs in order, and give each value that must be stored to the first step that can."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node, Size
+from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows
+from coda_algebra.rules.matching import is_row_vector, width
+
+Work = Literal["gemm", "torch", "rows", "per row", "per column"]
+"""What a step does. The last two are the two kinds of merge."""
+
+
+class Target(NamedTuple):
+    """A value to store. Without a dtype, it is a reduction to store as partials."""
+
+    node: Node
+    dtype: torch.dtype | None
+
+
+class Record(NamedTuple):
+    """Where a value lies: in a target of some slot, or in a range of that target's columns."""
+
+    slot: int
+    target: Target
+    columns: tuple[int, int] | None = None
+
+
+@dataclass
+class Slot:
+    """A step in the making."""
+
+    work: Work
+    rows: Size
+    backward: bool
+    looped: bool
+    accumulators: list[Node] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+
+
+class Placement:
+    """Slots in the order in which they run, the forward's and then the backward's."""
+
+    def __init__(self, roles: Roles, nodes: Sequence[Node], merged: Collection[Node]) -> None:
+        self.roles = roles
+        self.merged = merged  # row statistics that only a merge step may read as partials
+        self.slots: list[Slot] = []
+        self.records: defaultdict[Node, list[Record]] = defaultdict(list)
+        self.home: dict[Node, int] = {}  # the first slot that could store a tile, for later ones
+        self.pinned: dict[Target, Node] = {}  # recomputed in the epilogue of this accumulator
+        self.inside: dict[Target, tuple[Target, int]] = {}  # a piece, within a join from a column
+        self.after: dict[Node, frozenset[Node]] = {}  # the accumulators that a node comes from
+        for node in nodes:
+            own = [node] if roles.role[node] is Role.ACCUMULATOR else []
+            self.after[node] = frozenset(own).union(*(self.after[x] for x in node.inputs))
+            if node.op == "input":
+                self.records[node].append(Record(-1, Target(node, roles.precision[node])))
+        self._pending: dict[Target, None] = {}
+
+    def operands(self, accumulator: Node) -> list[Target]:
+        """What must be in memory before a GEMM starts."""
+        dtype, products = self.roles.operand_dtype(accumulator), self.roles.products(accumulator)
+        return [Target(self.roles.base(x, dtype), dtype) for p in products for x in p.inputs]
+
+    def find(self, node: Node, before: int, dtype: torch.dtype | None = None) -> Record | None:
+        """The latest record of a finished value: in `dtype`, or else the most exact one."""
+        records = [r for r in self.records[node] if r.slot < before and r.target.dtype]
+        if dtype is not None:
+            records = [r for r in records if r.target.dtype == dtype]
+        return max(records, key=lambda r: (r.target.dtype.itemsize, r.slot), default=None)  # type: ignore[union-attr]
+
+    def partials(self, node: Node) -> Record | None:
+        return next((r for r in self.records[node] if r.target.dtype is None), None)
+
+    def place(
+        self,
+        accumulators: Iterable[Node],
+        targets: Iterable[Target],
+        nodes: Sequence[Node],
+        *,
+        backward: bool,
+        looped: bool,
+    ) -> None:
+        """Add slots until all these are done. Any of the `nodes` may find a home in them."""
+        waiting, self._pending = list(accumulators), dict.fromkeys(targets)
+        while waiting or self._pending:
+            group, work = self._choose(waiting)
+            rows = group[0].shape[0] if group else work[1]
+            slot = Slot("gemm" if group else work[0], rows, backward, looped, group)
+            self._fill(slot, nodes)
+            waiting = [node for node in waiting if node not in group]
+
+    # ---- Which step comes next ------------------------------------------------------------------
+
+    def _choose(self, waiting: Sequence[Node]) -> tuple[list[Node], tuple[Work, Size]]:
+        """A GEMM whose epilogue lacks nothing; or else other work that may supply what it lacks."""
+        groups: dict[object, list[Node]] = {}
+        for node in waiting:
+            if all(map(self._is_stored, self.operands(node))):
+                shared = node.inputs[0] if node.op == "matmul" else None
+                groups.setdefault((shared or node, self.roles.operand_dtype(node)), []).append(node)
+        # A GEMM that no other follows goes first, so that its operands can be freed early.
+        followed = frozenset().union(*(self.after[node] - {node} for node in waiting))
+        ready = sorted(groups.values(), key=lambda group: not followed.isdisjoint(group))
+        lacking = [self._lacking(group) for group in ready]
+        for group, lacks in zip(ready, lacking, strict=True):
+            if not lacks:
+                return group, ("gemm", 0)
+        others = [work for target in self._pending if self._can_start(target, work := self._work(target))]  # fmt: skip
+        for name in ("torch", "rows", "per row"):
+            if work := next((work for work in others if work[0] == name), None):
+                return [], work
+        for group, lacks in zip(ready, lacking, strict=True):
+            if not others or all(self.roles.role[x] is Role.ACCUMULATOR for x in lacks):
+                return group, ("gemm", 0)
+        if not others:
+            raise RuntimeError(f"no step can store any of {[t.node for t in self._pending]}")
+        return [], others[0]
+
+    def _is_stored(self, target: Target) -> bool:
+        whole = self.inside.get(target, (target, 0))[0]
+        found = self.find(target.node, len(self.slots), target.dtype)
+        return found is not None and whole not in self._pending
+
+    def _lacking(self, group: Sequence[Node]) -> set[Node]:
+        """What the GEMM's epilogue could use, if other steps ran first."""
+        lacks: set[Node] = set()
+        for target in self._pending:
+            needs = self._needs(target)
+            if self._suits(target, group):
+                missing = {x for x in needs.near if x not in group and x not in self.home}
+                missing |= {x for x in needs.far if not self._available(x, "gemm")}
+                if all(self.after[x].isdisjoint(group) for x in missing):
+                    lacks |= missing
+        return lacks
+
+    def _work(self, target: Target) -> tuple[Work, Size]:
+        """The kind of step, other than a GEMM, that can store a target, and its rows."""
+        node, role = target.node, self.roles.role[target.node]
+        if role is Role.FOREIGN or not in_rows(node) or node in self.roles.generated:
+            return "torch", 0
+        if target.dtype is None:
+            (x,) = node.inputs
+            return "per row" if is_row_vector(x) else "rows", x.shape[0]
+        far = self._needs(target).far
+        if node.shape[0] == 1 and any(self.roles.role[x] is Role.COLUMN_STATISTIC for x in far):
+            return "per column", 1
+        return "per row" if is_row_vector(node) else "rows", node.shape[0]
+
+    # ---- What a step can take -------------------------------------------------------------------
+
+    def _needs(self, target: Target) -> Needs:
+        if target.dtype is not None and self.roles.role[target.node] in STATISTICS:
+            return Needs(far=frozenset([target.node]))
+        needs = self.roles.needs[target.node]
+        if target in self.pinned:
+            return needs._replace(near=needs.near | {self.pinned[target]})
+        return needs
+
+    def _available(self, node: Node, work: Work) -> bool:
+        """Whether the next step can get at something that it does not compute itself."""
+        role, now = self.roles.role[node], len(self.slots)
+        if work == "torch" or self.roles.is_read(node):
+            base = self.roles.base(node)
+            dtype = None if base in self.roles.kept else self.roles.precision[base]
+            return self.find(base, now, dtype) is not None
+        if role is Role.ACCUMULATOR:
+            return self.home.get(node, now) < now
+        if self.find(node, now):
+            return True
+        record = self.partials(node)
+        if record is None or record.slot >= now:
+            return False
+        if role is Role.COLUMN_STATISTIC:
+            return work == "per column"
+        return work == "per row" or node not in self.merged
+
+    def _can_start(self, target: Target, work: tuple[Work, Size], own: Collection[Node] = ()) -> bool:
+        needs = self._needs(target)
+        if work[0] == "torch" and self.roles.role[target.node] in STATISTICS and target.dtype:
+            return self.partials(target.node) is not None
+        if not all(x in self.home for x in needs.near):
+            return False
+        return all(self._available(x, work[0]) or self.roles.base(x) in own for x in needs.far)
+
+    def _suits(self, target: Target, group: Sequence[Node]) -> bool:
+        """Whether a target has the shape of this GEMM's epilogue, and a reason to be in it."""
+        node, needs, rows = target.node, self._needs(target), group[0].shape[0]
+        if node in group:
+            return True
+        if needs.near.isdisjoint(group) or self._work(target)[1] != rows:
+            return False
+        if (rows == 1 and self.roles.tall) or not self.roles.kept.isdisjoint(group):  # type: ignore[attr-defined]
+            return False
+        widths = {width(x) for x in group}
+        pieces = node.inputs if node.op == "cat" and node.attrs[0] == 1 else ()
+        return all(
+            width(x) in widths or not self.roles.needs[x].near.isdisjoint(group) for x in pieces
+        )
+
+    def _fits(self, target: Target, group: Sequence[Node]) -> bool:
+        needs = self._needs(target)
+        near = all(x in group or x in self.home for x in needs.near)
+        return near and self._suits(target, group) and all(self._available(x, "gemm") for x in needs.far)  # fmt: skip
+
+    def _fill(self, slot: Slot, nodes: Sequence[Node]) -> None:
+        index, roles, group = len(self.slots), self.roles, slot.accumulators
+        if group:
+            slot.targets = [target for target in self._pending if self._fits(target, group)]
+            tiles = (x for x in nodes if x not in self.home and roles.storable(x))
+            housed = [x for x in tiles if self._fits(Target(x, roles.precision[x]), group)]
+        else:
+            slot.targets = self._gather(slot.work, slot.rows)
+            cone = ir.topological([t.node for t in slot.targets], stop=_Outside(self, slot))
+            tiles = (x for x in cone if roles.storable(x) and x.shape[0] == slot.rows)
+            housed = [x for x in tiles if x not in self.home and slot.work == "rows"]
+        self.home |= dict.fromkeys([*group, *housed], index)
+        self.slots.append(slot)
+        for target in slot.targets:
+            del self._pending[target]
+            self.records[target.node].append(Record(index, target))
+        for piece, (whole, start) in self.inside.items():
+            if whole in slot.targets:
+                span = start, start + width(piece.node)
+                self.records[piece.node].append(Record(index, whole, span))
+
+    def _gather(self, work: Work, rows: Size) -> list[Target]:
+        """All that one step without a GEMM can take. Rows and torch steps build on their own."""
+        alike = [target for target in self._pending if self._work(target) == (work, rows)]
+        taken: list[Target] = []
+        own: set[Node] = set()
+        while more := [t for t in alike if t not in taken and self._can_start(t, (work, rows), own)]:
+            taken += more
+            if work == "torch":
+                own.update(target.node for target in more)
+            elif work == "rows":
+                row_statistics = (t.node for t in more if self.roles.role[t.node] is Role.ROW_STATISTIC)  # fmt: skip
+                own.update(node for node in row_statistics if node not in self.merged)
+        return taken
+
+
+class _Outside:
+    """The nodes at which the work of a slot ends."""
+
+    def __init__(self, placement: Placement, slot: Slot) -> None:
+        self.placement, self.own = placement, {target.node for target in slot.targets}
+
+    def __contains__(self, node: object) -> bool:
+        assert isinstance(node, Node)
+        roles = self.placement.roles
+        read = roles.role[node] is not Role.LOCAL or node in roles.kept
+        return node in self.placement.home or (read and node not in self.own)

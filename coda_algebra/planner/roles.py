@@ -1,0 +1,244 @@
+"""What each node of a program in row form is to a kernel, and what it must wait for."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.planner.derivation import Derivation, widest
+from coda_algebra.planner.steps import (
+    VIEWS,
+    is_column_statistic,
+    is_row_statistic,
+    running_max,
+    viewed,
+)
+from coda_algebra.planner.timing import has_many_tokens
+from coda_algebra.rules.matching import is_row_vector, width
+from coda_algebra.rules.row_form import is_constant
+
+GROUP = 256
+"""The most columns that may have to stay together: every tile holds whole groups."""
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    LOCAL = enum.auto()  # a tile of it needs only the same tile of its operands
+    ACCUMULATOR = enum.auto()  # a product, or a sum of products
+    TERM = enum.auto()  # part of such a sum
+    ROW_STATISTIC = enum.auto()
+    COLUMN_STATISTIC = enum.auto()
+    VIEW = enum.auto()  # free, but only of a value in memory
+    JOIN = enum.auto()  # wide pieces side by side, which exist together only in memory
+    FOREIGN = enum.auto()  # left to PyTorch
+
+
+STATISTICS = (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC)
+
+
+class Needs(NamedTuple):
+    """Where a value's chain of local ops ends."""
+
+    near: frozenset[Node] = frozenset()  # accumulators, tile for tile
+    far: frozenset[Node] = frozenset()  # what must come from an earlier step
+
+
+def in_rows(node: Node) -> bool:
+    """Whether the node has rows and a fixed, nonzero number of columns."""
+    return node.rank >= 2 and all(isinstance(size, int) and size for size in node.shape[1:])
+
+
+def _group(node: Node, axis: int) -> int:
+    return math.prod(node.shape[axis:])
+
+
+def role_of(node: Node) -> Role:
+    """The locality test, for one op."""
+    if node.op == "input":
+        return Role.INPUT
+    if is_constant(node):
+        return Role.LOCAL
+    shaped = in_rows(node) and all(in_rows(x) or not x.rank for x in node.inputs)
+    if node.op in VIEWS:
+        return Role.LOCAL if _moves_locally(node, shaped) else Role.VIEW
+    if node.op == "matmul":
+        fits = node.rank == 2 and in_rows(node) and node.dtype.is_floating_point
+        return Role.ACCUMULATOR if fits and node.inputs[0].shape[1] != 0 else Role.FOREIGN
+    if not shaped:
+        return Role.FOREIGN
+    if node.op == "cat" and node.attrs[0]:
+        if _group(node, node.attrs[0]) <= GROUP:
+            return Role.LOCAL
+        return Role.JOIN if node.attrs[0] == 1 else Role.FOREIGN
+    if is_row_statistic(node):
+        return Role.ROW_STATISTIC
+    if is_column_statistic(node):
+        leading = math.prod(node.shape[: max(node.attrs[0])]) == 1
+        return Role.COLUMN_STATISTIC if leading else Role.FOREIGN
+    if node.op in ("sum", "max") and (first := min(node.attrs[0])):
+        return Role.LOCAL if _group(node.inputs[0], first) <= GROUP else Role.FOREIGN
+    return Role.LOCAL if ir.is_elementwise(node.op) else Role.FOREIGN
+
+
+def _moves_locally(node: Node, shaped: bool) -> bool:
+    (x,) = node.inputs
+    if x.op == "iota" or not x.rank:
+        return in_rows(node) and (is_constant(x) or (x.op == "iota" and node.shape[0] == 1))
+    if not shaped or node.op == "permute":
+        return False
+    if node.op != "slice":
+        return node.op == "expand" or node.shape[0] == x.shape[0]
+    axis, _, _, step = node.attrs
+    periodic = axis and node.shape[axis] * step == x.shape[axis] and step > 1
+    return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= GROUP
+
+
+def why_foreign(node: Node) -> str:
+    """Why no kernel takes an op, and what would let it fuse."""
+    if node.op == "matmul":
+        return "the product is batched, or its width varies; a product with a weight matrix fuses"
+    if node.op == "gather":
+        return "it reads columns chosen by data; picking one given label per row fuses"
+    if not node.inputs or viewed(node).op in ("const", "iota"):
+        return "it is made from no tensor, so there is no pass over memory to save"
+    if not in_rows(node) or not all(in_rows(x) for x in node.inputs if x.rank):
+        return "its width varies, or it is not laid out by token; ops on fixed-width rows fuse"
+    if 0 in (node.attrs[0] if node.op in ("sum", "max") else node.attrs[:1]):
+        return "it mixes rows; of such ops, only a sum over all tokens fuses"
+    return f"it mixes columns further apart than {GROUP}; whole rows and narrower groups fuse"
+
+
+class Roles:
+    """The roles and needs of a program's nodes. `kept` values are only ever read from memory."""
+
+    def __init__(self, program: Derivation, working: torch.dtype, kept: Collection[Node]) -> None:
+        self.notes, self.working, self.kept = program.notes, working, kept
+        self.role: dict[Node, Role] = {}
+        self.needs: dict[Node, Needs] = {}
+        self.generated: set[Node] = set()  # made from no input
+        self.per_group: set[Node] = set()  # one value for each group of columns
+        self.precision: dict[Node, torch.dtype] = {}  # the dtype to store it in
+        self.tall = has_many_tokens(program.nodes)
+        sizes = {x: (self.notes[x].dtype or working).itemsize for x in program.nodes if x.op == "matmul"}  # fmt: skip
+        # Beside 16-bit GEMMs, wider ones must not attract epilogues: no kernel could run them.
+        self.slow = {x for x, size in sizes.items() if size > 2 and 2 in sizes.values()}
+        for node in program.nodes:
+            self.role[node] = Role.FOREIGN if node in self.slow else role_of(node)
+            if self._adds_products(node, program):
+                self.role |= {node: Role.ACCUMULATOR} | dict.fromkeys(node.inputs, Role.TERM)
+            if node.op != "input" and self.generated.issuperset(node.inputs):
+                self.generated.add(node)
+            if self._is_per_group(node):
+                self.per_group.add(node)
+            self.needs[node] = self._needs(node)
+            self.precision[node] = self._precision(node)
+
+    def products(self, accumulator: Node) -> list[Node]:
+        """The matmuls that an accumulator adds up."""
+        if accumulator.op == "matmul":
+            return [accumulator]
+        return [product for x in accumulator.inputs for product in self.products(x)]
+
+    def operand_dtype(self, accumulator: Node) -> torch.dtype:
+        return self.notes[self.products(accumulator)[0]].dtype or self.working
+
+    def base(self, node: Node, dtype: torch.dtype | None = None) -> Node:
+        """The value that must be in memory for `node` to be, in `dtype` if that is given."""
+        chain = [node]
+        while self._is_view(chain[-1]):
+            chain.append(chain[-1].inputs[0])
+        if chain[-1].op == "input" and dtype not in (None, self.precision[chain[-1]]):
+            return next((x for x in reversed(chain) if x.rank == 2), node)  # to be cast
+        return chain[-1]
+
+    def is_read(self, node: Node) -> bool:
+        """Whether the node's users read it from memory rather than compute it."""
+        return self.role[node] in (Role.VIEW, Role.JOIN, Role.FOREIGN) or node in self.kept
+
+    def operands(self, node: Node) -> tuple[Node, ...]:
+        """The operands that a kernel computing the node needs values of."""
+        return () if node in self.generated and node.op == "reshape" and node.inputs[0].op == "iota" else node.inputs  # fmt: skip
+
+    def storable(self, node: Node) -> bool:
+        """Whether a kernel can write the node out as a tile."""
+        if self.role[node] is Role.ACCUMULATOR:
+            return True
+        tile = self.role[node] is Role.LOCAL and in_rows(node) and not is_row_vector(node)
+        return tile and node.dtype.is_floating_point and node not in self.per_group
+
+    def _is_view(self, node: Node) -> bool:
+        if node.op not in VIEWS or node in self.kept:
+            return False
+        local_slice = node.op == "slice" and self.role[node] is Role.LOCAL
+        return not local_slice or not viewed(node).inputs
+
+    def _adds_products(self, node: Node, program: Derivation) -> bool:
+        def fits(x: Node) -> bool:
+            alone = len(program.users[x]) == 1 and x not in self.kept
+            return self.role[x] is Role.ACCUMULATOR and alone and x.shape == node.shape
+
+        if node.op != "add" or not all(map(fits, node.inputs)):
+            return False
+        return len(set(map(self.operand_dtype, node.inputs))) == 1
+
+    def _is_per_group(self, node: Node) -> bool:
+        if self.role[node] is not Role.LOCAL:
+            return False
+        inherited = (x in self.per_group and width(x) == width(node) for x in node.inputs)
+        return node.op in ("sum", "max") or any(inherited)
+
+    def _needs(self, node: Node) -> Needs:
+        if self.role[node] is Role.ACCUMULATOR:
+            return Needs(near=frozenset([node]))
+        if self.role[node] is Role.VIEW:
+            return Needs(far=frozenset([node] if self.base(node).op != "input" else []))
+        if top := running_max(node):
+            return self.needs[top]
+        near: set[Node] = set()
+        far: set[Node] = set()
+        foreign = self.role[node] is Role.FOREIGN
+        for x in self.operands(node):
+            if self.role[x] is Role.INPUT or (x in self.generated and not self.is_read(x)):
+                continue
+            if self.is_read(x) or self.role[x] in STATISTICS or foreign:
+                far.add(x)
+            else:
+                (far if self._spreads(x, node) else near).update(self.needs[x].near)
+                far.update(self.needs[x].far)
+        return Needs(frozenset(near), frozenset(far))
+
+    def _spreads(self, x: Node, node: Node) -> bool:
+        """Whether the node repeats its operand into tiles other than the operand's own."""
+        if not (node.op == "expand" or ir.is_elementwise(node.op)) or x.shape == node.shape:
+            return False
+        first = next(axis for axis, size in enumerate(x.shape) if size != node.shape[axis])
+        return not (first and x in self.per_group and _group(node, first) <= GROUP)
+
+    def _precision(self, node: Node) -> torch.dtype:
+        """As the user's program holds it; failing that, as the tiles that it is made of."""
+        role, noted = self.role[node], self.notes[node].dtype
+        if not node.dtype.is_floating_point:
+            return node.dtype
+        if role is Role.INPUT:
+            return noted or self.working
+        if node.op in VIEWS and not is_constant(node.inputs[0]):
+            return self.precision[node.inputs[0]]
+        small = is_row_vector(node) or (self.tall and node.shape[:1] == (1,))
+        if role in STATISTICS or (small and role is not Role.FOREIGN):
+            return self.working
+        if role is Role.ACCUMULATOR and node.op != "matmul":
+            return noted or self.operand_dtype(node)
+        tiles = [x for x in node.inputs if x.rank and x.dtype.is_floating_point]
+        tiles = [x for x in tiles if x not in self.generated]
+        if role is Role.LOCAL and ir.is_elementwise(node.op):
+            tiles = [x for x in tiles if x.shape == node.shape]
+        if noted or not tiles:
+            return noted or self.working
+        dtype = widest(self.precision[x] for x in tiles)
+        return self.working if dtype == torch.float16 else dtype  # nothing says that it fits

@@ -1,0 +1,44 @@
+"""How early a value can exist, counted in GEMMs. Rewrites aim to make operands exist earlier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.planner.steps import is_row_statistic
+
+
+class Level(NamedTuple):
+    gemms: int  # on the longest path to the value
+    late: bool  # it also waits for a statistic of whole rows, so the last of them cannot hold it
+
+
+class Levels(dict[Node, Level]):
+    """The level of any node, worked out on demand."""
+
+    def __missing__(self, root: Node) -> Level:
+        for node in ir.topological([root], stop=self):
+            if node not in self:
+                level = max((self[x] for x in node.inputs), default=Level(0, False))
+                if node.op == "matmul":
+                    level = Level(level.gemms + 1, False)
+                self[node] = Level(level.gemms, level.late or is_row_statistic(node))
+        return self[root]
+
+
+def has_many_tokens(nodes: Iterable[Node]) -> bool:
+    """Whether a value of one row is a vector that all tokens share, rather than the only token."""
+    products = (node for node in nodes if node.op == "matmul" and node.inputs[0].op != "permute")
+    return any(node.shape[0] != 1 for node in products)
+
+
+class _Products:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and node.op == "matmul"
+
+
+def since_last_gemms(node: Node) -> list[Node]:
+    """What a value is computed from, back to the nearest GEMMs and including them."""
+    return ir.topological([node], stop=_Products())

@@ -1,0 +1,30 @@
+"""The rewrites that the planner may apply. Each is data, and is proved before its first use."""
+
+from coda_algebra.rules import layout, reductions, row_form, row_scale, row_shift
+from coda_algebra.rules.rule import Identity, Law, Rewrite, Rule
+
+RULES: tuple[Rule, ...] = tuple(
+    dict.fromkeys(
+        rule
+        for module in (row_scale, reductions, row_shift, layout, row_form)
+        for rule in vars(module).values()
+        if isinstance(rule, Rule)
+    )
+)
+
+ROUTINE = frozenset(
+    [
+        row_form.row_form,
+        layout.broadcast_last,
+        layout.slice_through_map,
+        layout.transposed_operands,
+        layout.value_of_detach,
+        row_scale.scale_of_move,
+        row_scale.SCALE_OF_PRODUCT,
+        row_scale.SCALE_OF_SUM,
+        reductions.rows_after_columns,
+    ]
+)
+"""Rules so common that a printed plan does not list them."""
+
+__all__ = ["ROUTINE", "RULES", "Identity", "Law", "Rewrite", "Rule"]

@@ -1,0 +1,91 @@
+"""A factor that is constant along each row moves through everything linear, GEMMs included."""
+
+from __future__ import annotations
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.rules.matching import is_row_vector, row_sum
+from coda_algebra.rules.rule import Identity, law, variable
+
+ROW_SCALE = Identity(
+    name="row-scale commutation",
+    effect="a norm's scale moves into the next GEMM's epilogue",
+    before=lambda r, x, w: (r * x) @ w,
+    after=lambda r, x, w: r * (x @ w),
+    shapes={"r": "M 1", "x": "M K", "w": "K N"},
+    needs_range=True,
+)
+
+STATISTIC_TRANSFER = Identity(
+    name="statistic transfer",
+    effect="a scale's gradient is read off the scaled result, which is stored anyway",
+    before=lambda r, x, d: row_sum(d * x),
+    after=lambda r, x, d: row_sum(d * (r * x)) / r,
+    shapes={"r": "M 1", "x": "M N", "d": "M N"},
+)
+
+SCALE_OF_PRODUCT = Identity(
+    name="scale of a product",
+    effect="a row scale is applied last",
+    before=lambda r, x, y: (r * x) * y,
+    after=lambda r, x, y: r * (x * y),
+    needs_range=True,
+)
+
+SCALE_OF_SUM = Identity(
+    name="scale of a sum",
+    effect="terms with the same row scale share it",
+    before=lambda r, x, y: r * x + r * y,
+    after=lambda r, x, y: r * (x + y),
+    needs_range=True,
+)
+
+MERGE_SCALES = Identity(
+    name="merged scales",
+    effect="two row scales become one",
+    before=lambda r, x, q: (r * x) * q,
+    after=lambda r, x, q: (r * q) * x,
+)
+
+OPERAND_SCALAR = Identity(
+    name="scalar on an operand",
+    effect="a constant factor moves before a GEMM, which can then add to another's accumulator",
+    before=lambda c, x, w: (x @ w) * c,
+    after=lambda c, x, w: (x * c) @ w,
+    shapes={"c": "", "x": "M K", "w": "K N"},
+    needs_range=True,
+)
+
+
+def scaled(node: Node) -> tuple[Node, Node] | None:
+    """Return `(r, x)` if the node is `r * x`, with one `r` for each row of a wider `x`."""
+    if node.op == "mul" and not is_row_vector(node):
+        for r, x in (node.inputs, node.inputs[::-1]):
+            if is_row_vector(r) and r.shape[0] == node.shape[0]:
+                return r, x
+    return None
+
+
+def _column_moves() -> list[Node]:
+    r, x, y = variable("r", "M 1"), variable("x", "M 2*H*D"), variable("y", "M N")
+    heads = ir.reshape(r * x, ("M", "H", 2 * ir.symbol("D")))
+    halves = ir.reshape(r, ("M", 1, 1)) * variable("z", "M H 2*D")
+    sliced = [ir.slice(halves, 2, 0, "D"), ir.slice(r * x, 1, 1, x.shape[1], 2)]
+    return [-(r * x), heads, *sliced, ir.cat([r * x, r * y], 1)]
+
+
+@law("scale of a column move", _column_moves, needs_range=True)
+def scale_of_move(node: Node) -> Node | None:
+    """A row scale passes through negation, and through what only moves columns."""
+    if node.op not in ("neg", "reshape", "slice", "cat") or node.rank < 2 or is_row_vector(node):
+        return None
+    parts = [part for part in map(scaled, node.inputs) if part]
+    if len(parts) != len(node.inputs) or len({r for r, _ in parts}) != 1:
+        return None
+    if any(x.shape != whole.shape for (_, x), whole in zip(parts, node.inputs, strict=True)):
+        return None
+    r = parts[0][0]
+    if node.shape[0] != r.shape[0] or node.attrs[:1] == (0,):
+        return None
+    column = ir.reshape(r, (r.shape[0],) + (1,) * (node.rank - 1))
+    return column * ir.rebuild(node, [x for _, x in parts])

@@ -1,0 +1,143 @@
+"""A rule: a rewrite of one node, which is applied only once it is proved."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.rules.matching import Bindings, matches
+
+if TYPE_CHECKING:
+    from coda_algebra.proofs import Verdict
+
+REAL = torch.float64
+"""The one float dtype of rules and of the graphs that they rewrite. It stands for the reals."""
+
+
+class Rewrite(NamedTuple):
+    """What a rule made of a node."""
+
+    rule: Rule
+    result: Node
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rule:
+    """What every rule has. The prover reads `statements`, which the rewrite itself produces."""
+
+    name: str
+    effect: str
+    needs_range: bool = False
+    """It stores values before they are normalised, which can overflow float16."""
+
+    @property
+    def statements(self) -> Sequence[tuple[Node, Node]]:
+        """Left and right sides, at symbolic sizes."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        """The proof of all the statements."""
+        from coda_algebra import proofs
+
+        return proofs.prove_equal(*zip(*self.statements, strict=True))
+
+    def _if_proved(self, node: Node, result: Node | None) -> Rewrite | None:
+        if result is None or result is node:
+            return None
+        return Rewrite(self, result)
+
+    def __str__(self) -> str:
+        lines = [f"  {ir.formula(a)} = {ir.formula(b)}" for a, b in self.statements]
+        condition = ["  not in float16, whose range is too small"] * self.needs_range
+        return "\n".join([f"{self.name}: {self.effect}", *lines, *condition])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Identity(Rule):
+    """`before == after`, two functions of the same variables. The left side is the pattern."""
+
+    before: Callable[..., Node]
+    after: Callable[..., Node]
+    shapes: Mapping[str, str] | None = None
+    """Each variable's rows and columns. Without them, the identity holds element by element."""
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Node]:
+        shapes = self.shapes or dict.fromkeys(inspect.signature(self.before).parameters, "M N")
+        return {name: variable(name, shape) for name, shape in shapes.items()}
+
+    @functools.cached_property
+    def statements(self) -> Sequence[tuple[Node, Node]]:  # type: ignore[override]
+        return [(self.before(**self.variables), self.after(**self.variables))]
+
+    def __call__(
+        self, node: Node, when: Callable[..., Any] = lambda **_: True, **given: Node
+    ) -> Rewrite | None:
+        """Rewrite `node` by the first match for which `when(**variables)` holds."""
+        for found in self._matches(node, given):
+            if when(**found):
+                return self._if_proved(node, self.after(**found))
+        return None
+
+    def _matches(self, node: Node, given: Mapping[str, Node]) -> Iterator[dict[str, Node]]:
+        pattern = self.statements[0][0]
+        if pattern.op != node.op:
+            return
+        start: Bindings = {self.variables[name]: value for name, value in given.items()}
+        for bindings in matches(pattern, node, start, shaped=self.shapes is not None):
+            yield {name: bindings[x] for name, x in self.variables.items()}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Law(Rule):
+    """A rewrite for a family of ops or of axes, such as "a slice commutes with any map".
+
+    It is proved on what it makes of `cases`, and again at each use by `Plan.verify`.
+    """
+
+    rewrite: Callable[..., Node | None]
+    cases: Callable[[], Sequence[Any]]
+    """Nodes to rewrite, or tuples of a node and the further arguments of `rewrite`."""
+
+    @functools.cached_property
+    def statements(self) -> Sequence[tuple[Node, Node]]:  # type: ignore[override]
+        calls = [case if isinstance(case, tuple) else (case,) for case in self.cases()]
+        pairs = [(call[0], self.rewrite(*call)) for call in calls]
+        if any(after is None for _, after in pairs):
+            raise ValueError(f"the rule {self.name!r} does not apply to one of its own cases")
+        return pairs  # type: ignore[return-value]
+
+    def __call__(self, node: Node, *arguments: Any) -> Rewrite | None:
+        return self._if_proved(node, self.rewrite(node, *arguments))
+
+
+def law(
+    name: str, cases: Callable[[], Sequence[Any]], *, needs_range: bool = False
+) -> Callable[[Callable[..., Node | None]], Law]:
+    """Make a law of a function. The first line of its docstring is the law's effect."""
+
+    def declare(rewrite: Callable[..., Node | None]) -> Law:
+        effect = (inspect.getdoc(rewrite) or name).splitlines()[0]
+        effect = effect[0].lower() + effect[1:].rstrip(".")
+        return Law(name=name, effect=effect, needs_range=needs_range, rewrite=rewrite, cases=cases)
+
+    return declare
+
+
+def variable(name: str, shape: str, dtype: torch.dtype = REAL) -> Node:
+    """An input whose shape is written as in `"M 2*H"`."""
+    return ir.input(name, map(_size, shape.split()), dtype)
+
+
+def _size(text: str) -> ir.Size:
+    terms = [term.split("*") for term in text.split("+")]
+    factors = [[int(x) if x.isdigit() else ir.symbol(x) for x in term] for term in terms]
+    return ir.as_size(sum(map(ir.product, factors)))
