@@ -16,6 +16,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.constants import Value
 from coda_algebra.ir.sizes import always_at_most
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.terms import GaveUp
@@ -27,13 +28,15 @@ RELATIONS = {signs.NONZERO: "!= 0", signs.NONNEGATIVE: ">= 0", signs.POSITIVE: "
 _SAME_SIGN = ("reshape", "permute", "expand", "slice", "gather", "detach", "max", "tanh", "erf")
 
 
-def over_the_reals(roots: Iterable[Node]) -> dict[Node, Node]:
+def over_the_reals(roots: Iterable[Node], meanings: Mapping[Value, Value]) -> dict[Node, Node]:
     """Map each node to its value with every float exact: no rounding casts, and no detach."""
     new: dict[Node, Node] = {}
     for node in ir.topological(roots):
         dtype = torch.float64 if node.dtype.is_floating_point else node.dtype
         operands = [new[x] for x in node.inputs]
-        if node.op in ("input", "const", "opaque"):
+        if node.op == "const":
+            new[node] = ir.const(meanings.get(node.attrs[0], node.attrs[0]), dtype)
+        elif node.op in ("input", "opaque"):
             new[node] = Node(node.op, tuple(operands), node.attrs, node.shape, dtype)
         elif node.op == "cast" and _may_wrap(node):
             raise GaveUp(f"a cast to {node.dtype} may wrap around")
@@ -76,7 +79,7 @@ def _sign_of_constant(value: object) -> Sign:
         return signs.of_number(value)
     if value.is_positive or value.is_negative:
         return signs.POSITIVE if value.is_positive else signs.NEGATIVE
-    if value.is_polynomial() and always_at_most(0, value):
+    if value.free_symbols and value.is_polynomial() and always_at_most(0, value):
         return signs.POSITIVE if always_at_most(1, value) else signs.NONNEGATIVE
     return signs.ANY
 

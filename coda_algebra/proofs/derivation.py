@@ -37,7 +37,7 @@ def _why_equal(left: Poly, right: Poly) -> str:
         return "so the difference is 0"
     if not numerator(rest):
         return "so the difference is 0 over a common denominator"
-    tests = sorted(show(part.poly) for part in rest.parts if part.is_indicator)
+    tests = sorted(show(part.poly) for part in rest.parts if part.is_indicator and part.is_open)
     by_cases = f" and each case of {', '.join(tests[:3])} is taken in turn" if tests else ""
     return f"so the difference is 0 once sums over the same axis are gathered{by_cases}"
 

@@ -48,6 +48,8 @@ def without_infinities(
             new[node] = Extended(
                 ir.expand(value, node.shape), ir.expand(mask, node.shape), direction
             )
+            if _never(mask):
+                new[node] = new[node]._replace(direction=0)
             maxima += [node] if node.op == "max" else []
         else:
             value = ir.rebuild(node, [x.value for x in operands])
@@ -55,6 +57,13 @@ def without_infinities(
     results = [new[root] for root in roots]
     finite = [ir.where(x.mask, 0, x.value) if x.direction else x.value for x in results]
     return [(value, x.mask * x.direction) for value, x in zip(finite, results, strict=True)], maxima
+
+
+def _never(mask: Node) -> bool:
+    """Whether a mask is false by construction, as that of `maximum(-inf, x)` is."""
+    while mask.op in ("expand", "reshape"):
+        mask = mask.inputs[0]
+    return any(map(_never, mask.inputs)) if mask.op == "and" else mask is ir.const(False)
 
 
 def _extended(node: Node, operands: list[Extended], sign: Mapping[Node, signs.Sign]) -> Extended:

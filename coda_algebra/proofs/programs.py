@@ -71,7 +71,8 @@ def _takes_names(function: Callable[..., Any], names: list[str]) -> bool:
             label = f"{getattr(function, '__name__', 'the function')}{signature}"
             raise ClaimError(at_users_line(f"{label} cannot take {names}: {error}")) from None
         return False
-    return set(names) <= set(signature.parameters) or "kwargs" in signature.parameters
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    return set(names) <= set(signature.parameters) or not takes_any
 
 
 def explained(error: BaseException) -> str:

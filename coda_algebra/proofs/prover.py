@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.constants import format_value
+from coda_algebra.ir.constants import Value, format_value
 from coda_algebra.ir.sizes import UndecidedSize, at_most
 from coda_algebra.proofs import derivation, infinities, lemmas
 from coda_algebra.proofs.algebra.display import show
@@ -16,14 +16,14 @@ from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace
 from coda_algebra.proofs.algebra.vanishing import vanishes
 from coda_algebra.proofs.definedness import RELATIONS, infer_signs, over_the_reals, prepare
-from coda_algebra.proofs.readings import reading
+from coda_algebra.proofs.readings import readings_among
 from coda_algebra.proofs.signs import Sign
 from coda_algebra.proofs.specs import Domain
 from coda_algebra.proofs.verdict import Step, Verdict
 
 Pair = tuple[Node, Node]
 
-_SMOOTH = frozenset({"sigmoid", "tanh", "sin", "cos"})
+_EXPANDABLE = frozenset({"sigmoid", "tanh", "sin", "cos", "where", "abs", "cast", "gather"})
 _REFINEMENTS = 3
 _CUT_DEPTHS = (0, 1, 2)
 _SHALLOW = 2
@@ -53,7 +53,9 @@ def _prove(
     deadline: float,
     names: Mapping[Node, str],
 ) -> Verdict:
-    real = over_the_reals([*lefts, *rights])
+    constants = [node for node in ir.topological([*lefts, *rights]) if node.op == "const"]
+    meanings = readings_among(node.attrs[0] for node in constants)
+    real = over_the_reals([*lefts, *rights], meanings)
     for size in dict.fromkeys(size for node in real for size in node.shape):
         if size != 0 and not at_most(1, size):
             raise GaveUp(f"the size {size} is negative")
@@ -73,16 +75,16 @@ def _prove(
     for node in prover.unchecked:
         size = node.inputs[0].shape[node.attrs[0]]
         conditions.append(f"0 <= {derivation.brief(node.inputs[1], names)} < {size}")
-    return Verdict("proved", "", (*dict.fromkeys(conditions),), None, (*steps,), _notes([*real]))
+    return Verdict(
+        "proved", "", (*dict.fromkeys(conditions),), None, (*steps,), _notes([*real], meanings)
+    )
 
 
-def _notes(nodes: Sequence[Node]) -> tuple[str, ...]:
+def _notes(nodes: Sequence[Node], meanings: Mapping[Value, Value]) -> tuple[str, ...]:
     casts = [node for node in nodes if node.op == "cast" and node.dtype.is_floating_point]
     rounding = {ir.dtype_name(n.dtype) for n in casts if n.inputs[0].dtype.is_floating_point}
     notes = [f"casts to {', '.join(sorted(rounding))} are taken as exact"] if rounding else []
-    for value in dict.fromkeys(node.attrs[0] for node in nodes if node.op == "const"):
-        if (meaning := reading(value)) != value:
-            notes.append(f"{format_value(value)} is read as {meaning}")
+    notes += [f"{format_value(x)} is read as {format_value(y)}" for x, y in meanings.items()]
     return tuple(notes)
 
 
@@ -217,7 +219,7 @@ def _attempts(pair: Pair) -> Iterator[_Attempt]:
     for cuts in dict.fromkeys([*choices, frozenset()]):
         ops = {node.op for node in ir.topological(pair, cuts) if node not in cuts}
         yield _Attempt(cuts, 0)
-        if ops & _SMOOTH:
+        if ops & _EXPANDABLE:
             yield _Attempt(cuts, 1)
     yield _Attempt(frozenset(), 2)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
 import sympy
 
-from coda_algebra.ir.constants import Value, is_rounded
+from coda_algebra.ir.constants import Value, exact, is_rounded
 
 _SMALL = 4096
 
@@ -57,3 +59,28 @@ def _candidates(number: float) -> Iterator[tuple[tuple[float, ...], Any]]:
             yield spellings, sympy.log(whole) ** power
     yield (math.log2(math.e),), 1 / sympy.log(2)
     yield (math.e,), sympy.E
+
+
+_OPERATIONS = (operator.mul, operator.truediv, operator.add, operator.sub)
+_MAX_OPERANDS = 24
+
+
+def readings_among(values: Iterable[Value]) -> dict[Value, Any]:
+    """The exact values of the computed floats among a program's constants.
+
+    Besides what `reading` finds, a float may be, bit for bit, one Python operation on other
+    constants of the program or small integers, as `eps * eps` and `1 - 0.9` are.
+    """
+    meanings = {value: reading(value) for value in values}
+    unread = [v for v, meaning in meanings.items() if meaning == v and is_rounded(v)]
+    known = (v for v in meanings if isinstance(v, Fraction) and v not in unread and abs(v) < 1e300)
+    pool = [*dict.fromkeys([*map(Fraction, range(1, 5)), *map(abs, known)])][:_MAX_OPERANDS]
+    for value in unread:
+        for a, b, operation in itertools.product(
+            filter(None, pool), filter(None, pool), _OPERATIONS
+        ):
+            if operation(float(a), float(b)) == abs(float(value)):
+                result = operation(sympy.sympify(reading(a)), sympy.sympify(reading(b)))
+                meanings[value] = exact(result if value > 0 else -result)
+                break
+    return {value: meaning for value, meaning in meanings.items() if meaning != value}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -191,3 +193,60 @@ def _embedding_backward(grad: Node, index: Node, rows: Size, padding: Size, by_c
         raise Unsupported("the gradient of an embedding with padding_idx or scale_grad_by_freq")
     flat = b.reshape(grad, (-1, grad.shape[-1]))
     return c.scatter_sum(flat, b.reshape(index, with_size(flat.shape, 1, 1)), 0, rows)
+
+
+# ---- Rarer spellings ----------------------------------------------------------------------------
+
+
+@extended("prod.dim_int")
+def _prod(x: Node, dim: int, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
+    result = functools.reduce(b.mul, FUSIBLE["unbind"](converted(x, dtype), dim))
+    return c.unsqueeze(result, dim) if keepdim else result
+
+
+@extended("kron")
+def _kron(x: Node, y: Node) -> Node:
+    x, y = (c.with_rank(z, max(x.rank, y.rank)) for z in (x, y))
+    outer = b.reshape(x, [n for size in x.shape for n in (size, 1)])
+    inner = b.reshape(y, [n for size in y.shape for n in (1, size)])
+    return b.reshape(outer * inner, map(operator.mul, x.shape, y.shape))
+
+
+@extended("block_diag")
+def _block_diag(blocks: Sequence[Node]) -> Node:
+    matrices = [c.with_rank(block, 2) for block in blocks]
+    widths = [matrix.shape[1] for matrix in matrices]
+    rows = (c.pad(x, 1, sum(widths[:i]), sum(widths[i + 1 :])) for i, x in enumerate(matrices))
+    return b.cat(list(rows), 0)
+
+
+def _per_channel(y: Node, weight: Node | None, bias: Node | None) -> Node:
+    y = y if weight is None else y * reductions.by_class(weight, y)
+    return y if bias is None else y + reductions.by_class(bias, y)
+
+
+@extended("group_norm")
+def _group_norm(
+    x: Node,
+    groups: int,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Node:
+    grouped = b.reshape(x, (x.shape[0], groups, -1))
+    normalized = FUSIBLE["layer_norm"](grouped, grouped.shape[-1:], eps=eps)
+    return _per_channel(b.reshape(normalized, x.shape), weight, bias)
+
+
+@extended("batch_norm")
+def _batch_norm(
+    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Node:
+    if training and mean is not None:
+        raise Unsupported("batch_norm in training mode updates its running statistics")
+    if training:
+        axes = [axis for axis in range(x.rank) if axis != 1]
+        variance, mean = FUSIBLE["var_mean"](x, axes, False)
+    centred = x - reductions.by_class(mean, x)
+    return _per_channel(centred * c.rsqrt(reductions.by_class(variance, x) + rest[1]), weight, bias)

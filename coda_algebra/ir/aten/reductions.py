@@ -200,7 +200,8 @@ def _reduced(losses: Node, reduction: int, count: Any = None) -> Node:
     return total(losses) / (count or product(losses.shape)) if reduction == _MEAN else total(losses)
 
 
-def _by_class(weight: Node, x: Node) -> Node:
+def by_class(weight: Node, x: Node) -> Node:
+    """Lay a vector along the axis of classes or channels."""
     return b.reshape(weight, with_size((1,) * x.rank, min(1, x.rank - 1), weight.shape[0]))
 
 
@@ -217,7 +218,7 @@ def _label_losses(
     losses = losses_at(labels)
     weights = b.cast(scored, losses.dtype)
     if weight is not None:
-        weights = b.where(scored, b.gather(_by_class(weight, x), labels, axis), 0)
+        weights = b.where(scored, b.gather(by_class(weight, x), labels, axis), 0)
         losses = losses * weights
     return b.where(scored, losses, 0), scored, total(weights)
 
@@ -253,7 +254,7 @@ def _cross_entropy(
     """`logsumexp(x) - x[label]`, which needs no second pass over the logits."""
     wide, axis = widened(x), min(1, x.rank - 1)
     normalizer, smoothing = c.logsumexp(wide, axis), exact(label_smoothing)
-    class_weights = 1 if weight is None else _by_class(widened(weight), x)
+    class_weights = 1 if weight is None else by_class(widened(weight), x)
     if target.dtype.is_floating_point:
         shares = widened(target)
         if smoothing:

@@ -6,9 +6,12 @@ The function runs on tensors that hold nodes. PyTorch's own autograd runs above 
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
+import inspect
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -16,6 +19,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,7 +30,7 @@ from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.aten.layout import expand
 from coda_algebra.ir.graph import Graph
 from coda_algebra.ir.node import Node, topological
-from coda_algebra.ir.tracing.source import position, user_frame
+from coda_algebra.ir.tracing.source import is_users, position, user_frame
 from coda_algebra.ir.tracing.symbolic import Number, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
 
@@ -36,6 +40,7 @@ UNINITIALIZED = "uninitialized "
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DECOMPOSITIONS = "torch._decomp.decompositions"
 _EMPTY = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
 _ON_DATA = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"}
 _GLOBAL_STATE = threading.RLock()
@@ -83,7 +88,8 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _symbolic_math() -> Iterator[None]:
-    """Let `math.sqrt` and `math.log` take a symbolic size, as in `1 / math.sqrt(d)`."""
+    """Keep sizes symbolic in `len(x)`, `math.sqrt(d)` and `math.log(n)`, for a trace's duration."""
+    plain_len = builtins.len
     originals = {name: getattr(math, name) for name in ("sqrt", "log")}
 
     def extended(name: str, x: Any, *rest: Any) -> Any:
@@ -91,10 +97,16 @@ def _symbolic_math() -> Iterator[None]:
             return torch.SymFloat(Number(getattr(sympy, name)(from_torch(x)), float))
         return originals[name](x, *rest)
 
+    def length(x: Any, /) -> Any:
+        traced = type(x) is Traced and is_users(sys._getframe(1)) and x.ndim
+        return x.shape[0] if traced else plain_len(x)
+
     vars(math).update({name: functools.partial(extended, name) for name in originals})
+    builtins.len = length
     try:
         yield
     finally:
+        builtins.len = plain_len
         vars(math).update(originals)
 
 
@@ -116,6 +128,10 @@ class _WholeOperators(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], _SYMBOLIC):
             return Traced(build.const(from_torch(args[0]), kwargs.get("dtype")))
+        if func is torch.nn.functional.one_hot:  # its signature would pin the number of classes
+            labels, classes = (*args, kwargs.get("num_classes", -1))[:2]
+            if isinstance(classes, torch.SymInt):
+                return (labels.unsqueeze(-1) == torch.arange(classes)).long()
         leaves = tree_leaves((args, kwargs))
         wanted = any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves)
         if wanted or torch._C._are_functorch_transforms_active():
@@ -155,6 +171,8 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in _ON_DATA:
             raise Unsupported("a branch on data, or a tensor used as a number; try torch.where")
+        if name == "is_same_size":
+            return args[0].shape == args[1].shape
         in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else _EMPTY.get(name, name)
         handler = aten.handler_for(plain, func._overloadname, extended=True)
@@ -194,10 +212,14 @@ class _Recorder(TorchDispatchMode):
         return tuple(wrapped(node, position) for position, node in enumerate(result))
 
     def _decomposed(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not func.has_kernel_for_dispatch_key(_COMPOSITE):
-            raise Unsupported(f"{func} has no stated meaning in the verifier")
+        """Run PyTorch's own definition of the operator in terms of others."""
+        definition = decomposition_table.get(func)
         with self:
-            return func._op_dk(_COMPOSITE, *args, **kwargs)
+            if getattr(inspect.unwrap(definition or len), "__module__", "") == _DECOMPOSITIONS:
+                return definition(*args, **kwargs)  # type: ignore[misc]
+            if func.has_kernel_for_dispatch_key(_COMPOSITE):
+                return func.decompose(*args, **kwargs)
+        raise Unsupported(f"{func} has no stated meaning in the verifier")
 
     def _note(self, result: Node | Sequence[Node | None]) -> None:
         frame = user_frame()

@@ -203,7 +203,7 @@ class Number(_Symbolic):
     def guard_int(self, *where: Any) -> Any:
         if getattr(self.expr, "free_symbols", None):
             raise Unsupported(
-                f"the size {self.expr} is used as a plain number, as by len(), range(), int() or "
+                f"the size {self.expr} is used as a plain number, as by range(), int() or "
                 "float(), which ties the function to one size; use x.shape[i] as it is"
             )
         return self.kind(self.expr)

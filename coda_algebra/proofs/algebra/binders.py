@@ -21,8 +21,9 @@ from coda_algebra.proofs.algebra.factoring import (
     content,
     reduced,
     times_powers,
+    value_of,
 )
-from coda_algebra.proofs.algebra.functions import FUNCTIONS, power
+from coda_algebra.proofs.algebra.functions import FUNCTIONS, element, power
 from coda_algebra.proofs.algebra.ranges import by_unknowns, is_integer, sign_of_monomial
 from coda_algebra.proofs.algebra.terms import (
     ZERO,
@@ -105,7 +106,7 @@ def _substituted(factor: Atom, exponent: Rational, items: tuple[tuple[Atom, Poly
     if factor.bound:
         value = (summed if factor.kind == "sum" else greatest)(variables, args[0])
     elif factor.kind == "element":
-        value = atom("element", *map(reduced, args), label=factor.label).poly
+        value = element(factor.label, *args)
     elif factor.kind == "maximum":
         value = maximum(args)
     else:
@@ -164,7 +165,7 @@ def _summed(variables: Variables, factors: Monomial) -> Poly:
     every, body = flattened(variables, factors)
     if every != variables:
         return summed(every, body)
-    if (simpler := _picked(variables, factors) or _coalesced(variables, body)) is not None:
+    if (simpler := _coalesced(variables, body) or _picked(variables, factors)) is not None:
         return summed(*simpler)
     results = [v.args[0] for v in variables if v not in body.free]
     groups: list[tuple[set[Atom], list[tuple[Atom, Rational]]]] = []
@@ -196,9 +197,11 @@ def _picked(variables: Variables, factors: Monomial) -> tuple[Variables, Poly] |
 def _strides(factor: Atom) -> frozenset[frozenset[tuple[Atom, Poly]]]:
     """The free variables and their strides, for each compound index inside an atom."""
     found = set().union(*(_strides(a) for arg in factor.args for a in arg.atoms if a.free))
-    for index in factor.args if factor.kind == "element" else ():
+    for index in factor.args if factor.kind in ("element", "zero") else ():
         terms = by_unknowns(index).items()
         strides = {m[0][0]: s for m, s in terms if len(m) == 1 and m[0][0].kind == "variable"}
+        if factor.kind == "zero":  # an equation has no direction
+            strides = {v: s if s.terms[s.lead] > 0 else -s for v, s in strides.items()}
         if len(strides) > 1 or any(s.terms[s.lead] < 0 for s in strides.values()):
             found.add(frozenset(strides.items()))
     return frozenset(found)
@@ -268,11 +271,21 @@ def _closed(kind: str, variables: Variables, body: Poly) -> Poly:
     for names, named in (naming for other in bodies for naming in _namings(variables, other)):
         if not named:
             return ZERO
-        scale = content(named.terms.values())
-        scale = -scale if kind == "sum" and named.terms[named.lead] < 0 else scale
-        candidates.append((atom(kind, named * (1 / scale), bound=names), scale))
-    binder, scale = min(candidates, key=lambda c: (len(_strides(c[0])), c[0].key))
-    return binder.poly * scale
+        # Renaming can turn a comparison around, which adds terms that have fewer comparisons.
+        main = _most_compared(named) if kind == "sum" else named
+        scale = content(main.terms.values())
+        scale = -scale if kind == "sum" and main.terms[main.lead] < 0 else scale
+        candidates.append((atom(kind, main * (1 / scale), bound=names), scale, named - main))
+    binder, scale, rest = min(candidates, key=lambda c: (len(_strides(c[0])), c[0].key))
+    if not rest:
+        return binder.poly * scale
+    again = fresh((v.args[0] for v in binder.bound), rest.free)
+    return binder.poly * scale + summed(again, renamed(rest, binder.bound, again))
+
+
+def _most_compared(poly: Poly) -> Poly:
+    counts = {m: sum(factor.kind == "above" for factor, _ in m) for m in poly.terms}
+    return Poly({m: c for m, c in poly.terms.items() if counts[m] == max(counts.values())})
 
 
 # ---- Maxima -------------------------------------------------------------------------------------
@@ -316,18 +329,29 @@ def greatest(variables: Variables, body: Poly) -> Poly:
             return maximum([greatest(variables, arg * factor + rest) for arg in inner.args])
         more, inner_body = opened(inner, [*variables, *body.free])
         return greatest(variables + more, inner_body * factor + rest)
-    if (exponent := _exponent_of(body)) is not None:
-        return FUNCTIONS["exp"](greatest(variables, exponent)) * body.terms[body.lead]
+    if (moved := _through_monotone(variables, body)) is not None:
+        return moved
     if (merged := _coalesced(variables, body)) is not None:
         return greatest(*merged)
     return _closed("max", variables, body)
 
 
-def _exponent_of(body: Poly) -> Poly | None:
-    """p, if `body` is a positive multiple of exp(p), which grows with p."""
-    if len(body.terms) == 1 and body.terms[body.lead] > 0:
-        if all(factor.kind == "exp" for factor in body.atoms):
-            return total(factor.args[0] * exponent for factor, exponent in body.lead)
+def _through_monotone(variables: Variables, body: Poly) -> Poly | None:
+    """The maximum of `c * f(p)` is `c * f(max p)` for an increasing f, or `min p` if c < 0."""
+    if len(body.terms) != 1:
+        return None
+    ((factors, scale),) = body.terms.items()
+    (factor, exponent), direction = factors[0], 1 if scale > 0 else -1
+
+    def extreme(poly: Poly) -> Poly:
+        return greatest(variables, poly * direction) * direction
+
+    if all(other.kind == "exp" for other, _ in factors):
+        return FUNCTIONS["exp"](extreme(total(a.args[0] * e for a, e in factors))) * scale
+    if len(factors) == 1 and exponent == 1 and factor.kind in ("sigmoid", "tanh", "erf", "log"):
+        return FUNCTIONS[factor.kind](extreme(factor.args[0])) * scale
+    if len(factors) == 1 and exponent > 0 and not isinstance(exponent, int):
+        return power(extreme(value_of(factor)), exponent) * scale
     return None
 
 

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 from coda_algebra.proofs import signs
-from coda_algebra.proofs.algebra.factoring import content, factored, reduced, value_of
+from coda_algebra.proofs.algebra.factoring import content, factored, value_of
 from coda_algebra.proofs.algebra.ranges import is_integer, sign_of, sign_of_atom
-from coda_algebra.proofs.algebra.terms import ONE, ZERO, Atom, Poly, atom, memoized, monomial, total
+from coda_algebra.proofs.algebra.terms import (
+    ONE,
+    ZERO,
+    Atom,
+    Poly,
+    atom,
+    memoized,
+    monomial,
+    total,
+    workspace,
+)
 from coda_algebra.proofs.signs import Sign
+
+_MAX_TESTS = 4
 
 
 def select(condition: Poly, then: Poly, otherwise: Poly) -> Poly:
@@ -33,8 +46,14 @@ def signum(poly: Poly) -> Poly:
     return _signum(poly)[0]
 
 
-def absolute(poly: Poly) -> Poly:
-    return reduced(poly * signum(poly))
+def by_cases(function: Callable[..., Poly], *args: Poly) -> Poly:
+    """Apply a function that is defined everywhere to each case of its arguments separately."""
+    tests = {factor for arg in args for factor in arg.atoms if factor.is_indicator}
+    if not workspace().effort or not 0 < len(tests) <= _MAX_TESTS:
+        return function(*args)
+    test = min(tests, key=lambda factor: factor.key)
+    branches = ([_given(arg, test, holds) for arg in args] for holds in (True, False))
+    return select(test.poly, *(by_cases(function, *branch) for branch in branches))
 
 
 def within(index: Poly, extent: Poly) -> Poly:
@@ -83,5 +102,14 @@ def _of_irreducible(poly: Poly, possible: Sign) -> tuple[Poly, Poly]:
     if 1 not in possible:
         is_above = ZERO
     else:
-        is_above = atom("above", threshold).poly if -1 in possible else ONE - is_zero
+        is_above = _positive(threshold) if -1 in possible else ONE - is_zero
     return (is_above * 2 + is_zero - 1) * orientation, ONE - is_zero
+
+
+def _positive(poly: Poly) -> Poly:
+    """For whole numbers `q > -1` is `q >= 0`, so thresholds next to 0 are moved onto it."""
+    whole = poly.variable_part
+    if abs(poly.offset) != 1 or not is_integer(whole):
+        return atom("above", poly).poly
+    step = zero(whole) if poly.offset > 0 else -atom("zero", poly).poly
+    return above(whole) + step

@@ -13,20 +13,21 @@ from coda_algebra.ir.shape_rules import with_size
 from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra import binders, cases, indices
-from coda_algebra.proofs.algebra.factoring import assume, reduced
-from coda_algebra.proofs.algebra.functions import FUNCTIONS, power
+from coda_algebra.proofs.algebra.factoring import assume, common_powers, content, reduced
+from coda_algebra.proofs.algebra.functions import FUNCTIONS, element, magnitude, power
 from coda_algebra.proofs.algebra.indices import Region
+from coda_algebra.proofs.algebra.ranges import is_integer, sign_of
 from coda_algebra.proofs.algebra.terms import (
     ONE,
     GaveUp,
     Poly,
     Source,
-    atom,
     constant,
+    monomial,
     total,
+    workspace,
 )
 from coda_algebra.proofs.algebra.walk import Index, Steps, Walk, broadcast_index, from_sympy
-from coda_algebra.proofs.readings import reading
 from coda_algebra.proofs.specs import IGNORE_INDEX, Domain
 
 
@@ -60,13 +61,13 @@ class Elements(Walk):
         if ir.is_elementwise(node.op):
             return (yield from self._elementwise(node, index))
         if node.op == "const":
-            return from_sympy(reading(node.attrs[0]))
+            return from_sympy(node.attrs[0])
         if node.op == "iota":
             return index[0]
         return (yield from getattr(self, f"_{node.op}")(node, index))
 
     def _unknown(self, node: Node, index: Index) -> Poly:
-        name, index = self.unknowns[node], tuple(map(reduced, index))
+        name = self.unknowns[node]
         for axis, position in enumerate(index):
             for pattern in self.patterns.get((name, axis), ()):
                 indices.align(position, pattern)
@@ -74,16 +75,17 @@ class Elements(Walk):
         if domain.limit is None:
             integer, boolean = not node.dtype.is_floating_point, node.dtype == torch.bool
             source = Source(name, self.sign[node], integer, boolean)
-            return atom("element", *index, label=source).poly
+            return element(source, *index)
         source = Source(name, signs.NONNEGATIVE, True, limit=from_sympy(domain.limit))
-        label = atom("element", *index, label=source).poly
+        label = element(source, *index)
         if not domain.ignorable:
             return label
-        ignored = atom("element", *index, label=Source(f"{name}_is_ignored", boolean=True))
-        return cases.select(ignored.poly, constant(IGNORE_INDEX), label)
+        ignored = element(Source(f"{name}_is_ignored", boolean=True), *index)
+        return cases.select(ignored, constant(IGNORE_INDEX), label)
 
     def _elementwise(self, node: Node, index: Index) -> Steps:
         values: list[Poly] = []
+        node = node if workspace().effort else _as_extremum(node)
         for operand in node.inputs:
             values.append((yield operand, broadcast_index(index, operand.shape)))
             if node.op == "where" and len(values) == 1 and values[0].is_constant:
@@ -97,7 +99,7 @@ class Elements(Walk):
             return power(values[0], node.attrs[0])
         if node.op == "cast":
             rounds = node.inputs[0].dtype.is_floating_point and not node.dtype.is_floating_point
-            return FUNCTIONS["trunc"](*values) if rounds else values[0]
+            return _truncated(*values) if rounds else values[0]
         return _ARITHMETIC[node.op](*values)
 
     def _sum(self, node: Node, index: Index) -> Steps:
@@ -151,6 +153,32 @@ def _less(a: Poly, b: Poly, margin: int = 0) -> Poly | None:
     return None if answer is None else constant(answer)
 
 
+def _as_extremum(node: Node) -> Node:
+    """`where(a < b, b, a)`, as a clamp or a ReLU is written, is `maximum(a, b)`."""
+    test = node.inputs[0]
+    if node.op != "where" or test.op not in ("lt", "le") or {*test.inputs} != {*node.inputs[1:]}:
+        return node
+    op = "minimum" if node.inputs[1] is test.inputs[0] else "maximum"
+    return Node(op, test.inputs, (), node.shape, node.dtype)
+
+
+def _absolute(value: Poly) -> Poly:
+    effort = workspace().effort
+    if effort == 2:
+        return reduced(value * cases.signum(value))
+    return binders.maximum([value, -value]) if effort else magnitude(value)
+
+
+def _truncated(value: Poly) -> Poly:
+    """Rounding a ratio of positions and sizes is index arithmetic."""
+    if value and all(factor.kind in ("variable", "size") for factor in value.atoms):
+        divisor = monomial((a, -e) for a, e in common_powers(value) if e < 0 and a.kind == "size")
+        divisor *= content(value.terms.values()).denominator
+        if is_integer(value * divisor) and sign_of(value * divisor) <= signs.NONNEGATIVE:
+            return indices.divide(value * divisor, divisor)[0]
+    return FUNCTIONS["trunc"](value)
+
+
 def _lt(a: Poly, b: Poly) -> Poly:
     decided = _less(a, b)
     return cases.above(b - a) if decided is None else decided
@@ -166,6 +194,7 @@ _ARITHMETIC: dict[str, Callable[..., Poly]] = {
     "mul": lambda a, b: a * b,
     "neg": lambda a: -a,
     "detach": lambda a: a,
+    "abs": _absolute,
     "maximum": lambda a, b: binders.maximum([a, b]),
     "minimum": lambda a, b: -binders.maximum([-a, -b]),
     "lt": _lt,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from fractions import Fraction
 
 import sympy
@@ -168,7 +169,7 @@ def _rotation(angle: Poly) -> tuple[Poly, Poly]:
         return _symmetric("cos", angle, odd=False), _symmetric("sin", angle)
     cosine, sine = ONE, ZERO
     for factors, coefficient in sorted(reduced(angle).terms.items(), key=lambda t: order(t[0])):
-        count = abs(coefficient.numerator)
+        count = abs((coefficient * workspace().effort).numerator)  # half angles at most effort
         count = count if count <= _MAX_MULTIPLE_ANGLE else 1
         step = Poly({factors: tidy(Fraction(coefficient) / count)})
         c, s = _symmetric("cos", step, odd=False), _symmetric("sin", step)
@@ -192,16 +193,35 @@ def quotient(index: Poly, divisor: Poly) -> Poly:
     return atom("quotient", index, divisor).poly
 
 
-FUNCTIONS: dict[str, Callable[..., Poly]] = {
+def element(source: Hashable, *index: Poly) -> Poly:
+    """One element of an unknown tensor."""
+    return cases.by_cases(lambda *i: atom("element", *i, label=source).poly, *map(reduced, index))
+
+
+def magnitude(poly: Poly) -> Poly:
+    """`|poly|` as a product of roots of squares, which keeps each factor's sign in view."""
+    coefficient, powers = factored(poly)
+    sizes = (
+        monomial([(a, e)])
+        if _sign(a, e) <= signs.NONNEGATIVE
+        else monomial([(atom("base", value_of(a) ** 2), Fraction(e) / 2)])
+        for a, e in powers
+    )
+    return product(sizes) * abs(coefficient)
+
+
+_TOTAL: dict[str, Callable[[Poly], Poly]] = {
     "exp": exp,
-    "log": log,
     "sigmoid": sigmoid,
     "tanh": tanh,
     "erf": lambda poly: _symmetric("erf", poly),
     "cos": lambda poly: _rotation(poly)[0],
     "sin": lambda poly: _rotation(poly)[1],
-    "abs": cases.absolute,
     "trunc": trunc,
+}
+FUNCTIONS: dict[str, Callable[..., Poly]] = {
+    **{name: functools.partial(cases.by_cases, function) for name, function in _TOTAL.items()},
+    "log": log,
     "quotient": quotient,
     "above": cases.above,
     "zero": cases.zero,

@@ -189,11 +189,16 @@ def align(index: Poly, pattern: Poly) -> None:
     digits = _digits(pattern)
     if digits is None or not all(never_negative(stride) for _, stride in digits):
         return
-    rest = index - (pattern - total(variable.poly * stride for variable, stride in digits))
-    if is_negative(rest) is not False:
-        return
-    for variable, stride in digits:
-        if not is_negative(rest - variable.args[0] * stride):
+    reach = [(variable.args[0] - 1) * stride for variable, stride in digits]
+    start = pattern - total(variable.poly * stride for variable, stride in digits)
+    for level, (variable, stride) in enumerate(digits):
+        tile = _floor(start, stride)
+        inset = ZERO if tile is None else start - tile * stride
+        if not never_negative(stride - inset - total(reach[level + 1 :]), True):
+            inset = ZERO  # the pattern's tiles straddle multiples of the stride
+        index, start = index - (start - inset), inset
+        if is_negative(index) is not False or not is_negative(index - variable.args[0] * stride):
             return
-        rest = divide(rest, stride)[1]
-    is_negative(rest - 1)
+        index = divide(index, stride)[1]
+    if is_negative(index - start) is False:
+        is_negative(index - start - 1)

@@ -5,13 +5,16 @@ Every atom becomes an unknown, constrained only by what is certain of it, so "no
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from coda_algebra.proofs import signs
+from coda_algebra.proofs.algebra.binders import renamed
 from coda_algebra.proofs.algebra.factoring import value_of
-from coda_algebra.proofs.algebra.ranges import is_whole, largest_value, sign_of_atom
+from coda_algebra.proofs.algebra.ranges import is_whole, largest_value, sign_of, sign_of_atom
 from coda_algebra.proofs.algebra.terms import Atom, Poly, Rational, check_time, workspace
 
 Assumptions = tuple[tuple[Atom, bool], ...]
@@ -19,6 +22,8 @@ Assumptions = tuple[tuple[Atom, bool], ...]
 MAX_SECONDS = 0.25
 _MAX_TERMS = 60
 _MAX_DEGREE = 6
+_MAX_DESCRIBED = 60
+_MAX_INSTANCES = 4
 
 
 def bounded_solver(z3: Any, seconds: float) -> Any:
@@ -37,21 +42,18 @@ def implies_zero(given: Assumptions, poly: Poly) -> bool:
 
     check_time()
     solver = bounded_solver(z3, min(MAX_SECONDS, workspace().deadline - time.monotonic()))
-    encode = _Encoder(z3, solver)
-    for test, holds in tests:
-        value = encode.poly(test.args[0])
-        statement = value > 0 if test.kind == "above" else value == 0
-        solver.add(statement if holds else z3.Not(statement))
-    for fact in encode.definedness(poly):
-        solver.add(fact)
+    variables = poly.free.union(*(test.free for test, _ in tests))
+    encode = _Encoder(z3, solver, sorted(variables, key=lambda variable: variable.key))
+    solver.add(*(encode.power(test, 1) == int(holds) for test, holds in tests))
+    solver.add(*encode.definedness(poly))
     if (feasible := solver.check()) == z3.sat and len(poly.terms) <= _MAX_TERMS:
         return bool(solver.check(encode.poly(poly) != 0) == z3.unsat)
     return bool(feasible == z3.unsat)
 
 
 class _Encoder:
-    def __init__(self, z3: Any, solver: Any) -> None:
-        self.z3, self.solver = z3, solver
+    def __init__(self, z3: Any, solver: Any, variables: list[Atom]) -> None:
+        self.z3, self.solver, self.variables = z3, solver, variables
         self.unknowns: dict[tuple[Atom, Rational], Any] = {}
 
     def poly(self, poly: Poly) -> Any:
@@ -76,21 +78,50 @@ class _Encoder:
         if isinstance(exponent, int) and 1 < exponent <= _MAX_DEGREE:
             return self.z3.Product(*[self.power(factor, 1)] * exponent)
         if (factor, exponent) not in self.unknowns:
-            self.unknowns[factor, exponent] = self._declare(factor, exponent)
+            name = f"a{factor.serial}^{exponent}"
+            whole = exponent == 1 and is_whole(factor) and not factor.is_indicator
+            value = self.z3.ToReal(self.z3.Int(name)) if whole else self.z3.Real(name)
+            self.unknowns[factor, exponent] = value
+            by_sign = {-1: value < 0, 0: value == 0, 1: value > 0}
+            possible = sorted(signs.raised(sign_of_atom(factor), exponent))
+            self.solver.add(self.z3.Or(*(by_sign[sign] for sign in possible)))
+            if len(self.unknowns) <= _MAX_DESCRIBED:
+                self.solver.add(*self._facts(factor, exponent, value))
         return self.unknowns[factor, exponent]
 
-    def _declare(self, factor: Atom, exponent: Rational) -> Any:
-        z3, name = self.z3, f"a{factor.serial}^{exponent}"
-        whole = exponent == 1 and is_whole(factor)
-        value = z3.ToReal(z3.Int(name)) if whole else z3.Real(name)
-        possible = signs.raised(sign_of_atom(factor), exponent)
-        by_sign = {-1: value < 0, 0: value == 0, 1: value > 0}
-        self.solver.add(z3.Or(*(by_sign[sign] for sign in sorted(possible))))
-        if exponent == -1:
-            self.solver.add(value * self.poly(value_of(factor)) == 1)
-        elif exponent == 1 and (largest := largest_value(factor)) is not None:
-            self.solver.add(value <= self.poly(largest))
-        elif exponent == 1 and factor.kind in ("tanh", "erf", "sigmoid", "sin", "cos"):
-            strict = factor.kind not in ("sin", "cos")
-            self.solver.add(value * value < 1 if strict else value * value <= 1)
-        return value
+    def _facts(self, factor: Atom, exponent: Rational, value: Any) -> Iterator[Any]:
+        """What is certain of one power of an atom."""
+        z3, kind = self.z3, factor.kind
+        if exponent != 1:
+            if exponent in (-1, Fraction(1, 2)):
+                inner = self.poly(value_of(factor))
+                yield value * inner == 1 if exponent == -1 else value * value == inner
+        elif kind in ("above", "zero"):
+            inner = self.poly(factor.args[0])
+            yield value == z3.If(inner > 0 if kind == "above" else inner == 0, 1.0, 0.0)
+        elif (largest := largest_value(factor)) is not None:
+            yield (
+                z3.Or(value == 0, value == 1)
+                if factor.is_indicator
+                else value <= self.poly(largest)
+            )
+        elif kind in ("tanh", "erf", "sigmoid", "sin", "cos"):
+            yield z3.And(value >= -1, value <= 1)
+        elif kind == "exp":
+            inner = self.poly(factor.args[0])
+            yield z3.And((value > 1) == (inner > 0), (value < 1) == (inner < 0))
+        elif kind == "trunc":
+            inner = self.poly(factor.args[0])
+            lost = z3.If(inner < 0, value - inner, inner - value)
+            yield z3.And(lost >= 0, lost < 1)
+        elif kind == "quotient":
+            index, divisor = map(self.poly, factor.args)
+            yield z3.And(value * divisor <= index, index < (value + 1) * divisor)
+        elif kind == "maximum":
+            pieces = [self.poly(arg) for arg in factor.args]
+            yield z3.And(*(value >= p for p in pieces), z3.Or(*(value == p for p in pieces)))
+        elif kind == "max" or (kind == "sum" and sign_of(factor.args[0]) <= signs.NONNEGATIVE):
+            # It is at least its term at each index that is in play.
+            choices = ([v for v in self.variables if v.args == own.args] for own in factor.bound)
+            for chosen in itertools.islice(itertools.product(*choices), _MAX_INSTANCES):
+                yield value >= self.poly(renamed(factor.args[0], factor.bound, chosen))

@@ -37,8 +37,8 @@ class Workspace:
 
     deadline: float = math.inf
     effort: int = 0
-    """0 keeps activations and maxima whole, 1 writes activations in exp, and 2 also writes
-    maxima as cases and factors denominators."""
+    """0 keeps activations, clamps and maxima whole. 1 writes activations in exp, clamps as
+    cases, and moves cases out of functions. 2 also writes maxima as cases, and factors."""
     atoms: dict[Hashable, Atom] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -123,6 +123,11 @@ class Atom:
         self.is_indicator = kind in ("above", "zero") or getattr(label, "boolean", False)
         self.has_relations = self.is_indicator or kind in ("base", "cos")
         self.poly = Poly({((self, 1),): 1})
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the atom has one value, as it does unless it uses a bound variable."""
+        return all(isinstance(variable.label, int) for variable in self.free)
 
     @functools.cached_property
     def parts(self) -> frozenset[Atom]:

@@ -26,7 +26,8 @@ from coda_algebra.proofs.algebra.terms import (
 
 MAX_DEPTH = 4
 _MAX_CANDIDATES = 4
-_MAX_PAIRS = 24
+_MAX_PAIRS = 12
+_MAX_MERGED_ATOMS = 100
 
 
 @memoized
@@ -35,7 +36,7 @@ def vanishes(poly: Poly, given: Assumptions = (), depth: int = MAX_DEPTH) -> boo
     poly = reduced(poly)
     if not numerator(poly):
         return True
-    tests = [part for part in poly.parts if part.is_indicator and _is_open(part)]
+    tests = [part for part in poly.parts if part.is_indicator and part.is_open]
     if tests:
         test = min(tests, key=lambda part: part.key)
         return all(_vanishes_if(test, holds, poly, given, depth) for holds in (True, False))
@@ -53,11 +54,6 @@ def numerator(poly: Poly) -> Poly:
     ]:
         poly = times_powers(poly, [max(clearing, key=lambda item: item[0].key)])
     return poly
-
-
-def _is_open(part: Atom) -> bool:
-    """Whether an atom has one value, as it does unless it uses a bound variable."""
-    return all(isinstance(variable.label, int) for variable in part.free)
 
 
 # ---- Cases --------------------------------------------------------------------------------------
@@ -163,14 +159,17 @@ def _is_plain(factor: Atom) -> bool:
 
 def _vanishes_merged(poly: Poly, given: Assumptions, depth: int) -> bool:
     """Identify two applications of one function whose arguments are equal but look different."""
-    opaque = ("size", "variable", "sum", "element")
-    parts = [part for part in poly.parts if _is_open(part) and part.kind not in opaque]
+    opaque = ("size", "variable", "element")
+    parts = [part for part in poly.parts if part.is_open and part.kind not in opaque]
+    if len(parts) > _MAX_MERGED_ATOMS:
+        return False
     pairs = (
         (a, b)
         for a, b in itertools.combinations(sorted(parts, key=lambda part: part.key), 2)
         if a.kind == b.kind and a.free == b.free and _sources(a) & _sources(b) and a not in b.parts
     )
-    for a, b in itertools.islice(pairs, _MAX_PAIRS):
+    alike = sorted(pairs, key=lambda pair: len(_sources(pair[0]) ^ _sources(pair[1])))
+    for a, b in alike[:_MAX_PAIRS]:
         for scale in _scales(a, b):
             if _equal_arguments(a, b, scale, given, depth - 1):
                 with contextlib.suppress(Undefined):
