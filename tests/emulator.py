@@ -40,7 +40,9 @@ def _lifted(function):
 _SAME = "exp log tanh sigmoid erf sin cos sqrt rsqrt maximum minimum where absolute less".split()
 _RENAMED = {"at_most": "le", "equal": "eq", "differs": "ne", "both": "logical_and",
             "either": "logical_or", "negation": "logical_not", "power": "pow"}  # fmt: skip
-VOCABULARY = {name: _lifted(getattr(torch, _RENAMED.get(name, name))) for name in [*_SAME, *_RENAMED]}
+VOCABULARY = {
+    name: _lifted(getattr(torch, _RENAMED.get(name, name))) for name in [*_SAME, *_RENAMED]
+}
 VOCABULARY |= {
     "inf": math.inf,
     "real": _lifted(torch.Tensor.float),
@@ -57,7 +59,9 @@ VOCABULARY |= {
 def _chunk(matrix, index, size):
     part = matrix[:, index * size : (index + 1) * size]
     part = part.float() if part.is_floating_point() else part
-    return torch.nn.functional.pad(part, (0, size - part.shape[1]), value=math.nan if part.is_floating_point() else 0)
+    return torch.nn.functional.pad(
+        part, (0, size - part.shape[1]), value=math.nan if part.is_floating_point() else 0
+    )
 
 
 class Kernel(kernel.Kernel):
@@ -67,7 +71,10 @@ class Kernel(kernel.Kernel):
         assert all(self.given[name].ndim == 2 for name in self.buffers)
         for segment in self.segments:
             products = [
-                sum(self._factor(a) @ self._factor(b) for a, b in zip(segment.left, rights, strict=True))
+                sum(
+                    self._factor(a) @ self._factor(b)
+                    for a, b in zip(segment.left, rights, strict=True)
+                )
                 for rights in segment.right
             ]
             chunks = [
@@ -89,7 +96,9 @@ class Kernel(kernel.Kernel):
     def _read(self, x, index):
         if isinstance(x, Number):
             return torch.tensor([[self.given[x.buffer]]])
-        buffer = torch.arange(x.column + x.width)[None] if isinstance(x, Index) else self.given[x.buffer]
+        buffer = (
+            torch.arange(x.column + x.width)[None] if isinstance(x, Index) else self.given[x.buffer]
+        )
         if isinstance(x, RowPartials):
             return kernel.merged(buffer[: x.count * (1 + (x.how == "sumexp"))], x.how)[:, None]
         if isinstance(x, ColumnPartials):

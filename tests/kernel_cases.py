@@ -84,7 +84,9 @@ def residual_norm_swiglu(k=200, h=328, f=424):
 def three_projections_with_rope(k=136, h=384, head=128, interleaved=False):
     x, w = new("x", M, k), new("w", 3 * h, k)
     cos, sin = new("cos", M, head // 2), new("sin", M, head // 2)
-    q, k, v = (linear(x, ir.slice(w, 0, i * h, i * h + h)) * new("r", M, 1, dtype=F32) for i in range(3))
+    q, k, v = (
+        linear(x, ir.slice(w, 0, i * h, i * h + h)) * new("r", M, 1, dtype=F32) for i in range(3)
+    )
     outputs = [narrow(rope(t, cos, sin, interleaved)) for t in (q, k)] + [narrow(v)]
     return schedule(steps(("gemm", outputs)), outputs)
 
@@ -117,7 +119,11 @@ def interleaved_gate(k=64, f=168):
 @case
 def gate_backward_then_norm_backward(h=264, f=392):
     pre, r = new("pre", M, 2 * f), new("r", M, 1, dtype=F32)
-    gate, up, ds = wide(columns(pre, 0, f)), wide(columns(pre, f, 2 * f)), wide(new("d", M, h) @ new("wd", h, f))
+    gate, up, ds = (
+        wide(columns(pre, 0, f)),
+        wide(columns(pre, f, 2 * f)),
+        wide(new("d", M, h) @ new("wd", h, f)),
+    )
     sigma = ir.sigmoid(gate)
     dgate, dup = ds * up * sigma * (1 + gate * (1 - sigma)), ds * gate * sigma
     dz, statistic = narrow(ir.cat([dgate * r, dup * r], 1)), ir.sum(dgate * gate + dup * up, 1)
@@ -140,9 +146,15 @@ def weight_gradient_with_epilogue(n=136, k=200):
 def rope_backward_rows(h=384, head=128):
     cos, sin, r = new("cos", M, head // 2), new("sin", M, head // 2), new("r", M, 1, dtype=F32)
     grads = [wide(new(name, M, h)) for name in ("dq", "dk", "dv")]
-    dz = narrow(ir.cat([rope(grads[0], cos, sin) * r, rope(grads[1], cos, sin) * r, grads[2] * r], 1))
-    statistic = ir.sum(ir.cat([d * wide(new(y, M, h)) for d, y in zip(grads, "qkv", strict=True)], 1), 1)
-    return schedule(steps(("rows", [dz, statistic]), ("merge", [statistic * r])), [dz, statistic * r])
+    dz = narrow(
+        ir.cat([rope(grads[0], cos, sin) * r, rope(grads[1], cos, sin) * r, grads[2] * r], 1)
+    )
+    statistic = ir.sum(
+        ir.cat([d * wide(new(y, M, h)) for d, y in zip(grads, "qkv", strict=True)], 1), 1
+    )
+    return schedule(
+        steps(("rows", [dz, statistic]), ("merge", [statistic * r])), [dz, statistic * r]
+    )
 
 
 @case
@@ -167,7 +179,9 @@ def log_sum_exp(k=72, v=5001):
     *_, top, total, target = _head(k, v)
     losses = top + ir.log(total) - target
     summed = ir.sum(losses, 0)
-    listed = steps(("gemm", [top, total, target]), ("merge", [losses, summed]), ("merge", [summed / M]))
+    listed = steps(
+        ("gemm", [top, total, target]), ("merge", [losses, summed]), ("merge", [summed / M])
+    )
     return schedule(listed, [losses, summed / M])
 
 
@@ -196,13 +210,22 @@ def chunked_head_that_skips_rows():
 def draw(planned, tokens, device):
     """Inputs for a schedule, and its sizes."""
     batch = next(n for n in (7, 4, 3, 1) if tokens % n == 0)
-    sizes, generator = {M: tokens, B: batch, S: tokens // batch}, torch.Generator(device).manual_seed(0)
+    sizes, generator = (
+        {M: tokens, B: batch, S: tokens // batch},
+        torch.Generator(device).manual_seed(0),
+    )
     tensors = []
     for node in planned.forward.inputs:
         shape = [ir.size_value(size, sizes) for size in node.shape]
         x = torch.randn(shape, generator=generator, device=device)
         x = x * shape[-1] ** -0.5 if node.attrs[0].startswith("w") else x
-        x = x > -1 if node.dtype == torch.bool else (x * 300).abs() if node.dtype == torch.int64 else x
+        x = (
+            x > -1
+            if node.dtype == torch.bool
+            else (x * 300).abs()
+            if node.dtype == torch.int64
+            else x
+        )
         tensors.append(x.to(node.dtype))
     return tensors, sizes
 

@@ -14,7 +14,9 @@ ROWS = ir.symbol("rows of a chunk")
 def on_a_chunk(loop: Loop) -> tuple[list[Step], dict[Node, Node]]:
     """Return the steps with `ROWS` rows, and what each of the loop's nodes has become."""
     whole = loop.sliced[0].shape[0]
-    new = {x: ir.input(f"chunk {i}", (ROWS, *x.shape[1:]), x.dtype) for i, x in enumerate(loop.sliced)}
+    new = {
+        x: ir.input(f"chunk {i}", (ROWS, *x.shape[1:]), x.dtype) for i, x in enumerate(loop.sliced)
+    }
     made = {x for step in loop.steps for x in step.outputs}
 
     def comes_from_inside(node: Node) -> bool:
@@ -37,4 +39,7 @@ def on_a_chunk(loop: Loop) -> tuple[list[Step], dict[Node, Node]]:
     def moved(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         return tuple(new.get(x, x) for x in nodes)
 
-    return [replace(s, inputs=moved(s.inputs), outputs=moved(s.outputs), rounded=moved(s.rounded)) for s in loop.steps], new
+    return [
+        replace(s, inputs=moved(s.inputs), outputs=moved(s.outputs), rounded=moved(s.rounded))
+        for s in loop.steps
+    ], new

@@ -106,10 +106,14 @@ class Declaration:
             share = max(1, chunk * width(node) // group.width)
             return {"width": width(node), "chunk": share, "column": column, "run": group.runs[node]}
 
-        reads = [self._read(n, span(n, n.attrs[1] if n.op in ("load", "index") else 0)) for n in leaves]
+        reads = [
+            self._read(n, span(n, n.attrs[1] if n.op in ("load", "index") else 0)) for n in leaves
+        ]
         writes = [self._write(sink, span(sink.value, sink.column)) for sink in group.sinks]
         after = bool(self.segments) and group.level > self.body.groups[len(self.segments) - 1].level
-        self.segments.append(op.Segment(print, group.width, chunk, reads, writes, left, right, after))
+        self.segments.append(
+            op.Segment(print, group.width, chunk, reads, writes, left, right, after)
+        )
         return leaves
 
     def _tile(self, name: str, dtype: str, cyclic: bool = False, **span: Any) -> op.Tile:
@@ -128,7 +132,11 @@ class Declaration:
         matrix, column, period = node.attrs
         if node.op == "index":
             return op.Index("column", "i32", period=period, **span)
-        name, dtype, held = self._buffer(matrix), storage(matrix.node.dtype), self.stored.get(matrix.node)
+        name, dtype, held = (
+            self._buffer(matrix),
+            storage(matrix.node.dtype),
+            self.stored.get(matrix.node),
+        )
         if held and not dtype.endswith(("16", "32")) and held.how != "columns":
             raise Refused("it reads integer partials")
         if held and held.how == "columns":
@@ -168,13 +176,17 @@ class Declaration:
             parameters = {node: names.fresh("acc") for node in group.products}
             parameters |= {n: names.fresh(x.buffer) for n, x in zip(self._leaves[i], segment.reads, strict=True)}  # fmt: skip
             wishes = {n: wish for n in group.nodes if (wish := self._wish(n))}
-            wishes |= {s.value: self.buffers[s.target] for s in group.sinks if s.target.how == "tile"}
+            wishes |= {
+                s.value: self.buffers[s.target] for s in group.sinks if s.target.how == "tile"
+            }
 
             def chunk(node: Node, segment: op.Segment = segment) -> int:
                 return max(4, segment.chunk * width(node) // segment.width)
 
             results = [sink.value for sink in group.sinks]
-            functions.append(function_source(title, parameters, group.nodes, results, wishes, chunk))
+            functions.append(
+                function_source(title, parameters, group.nodes, results, wishes, chunk)
+            )
             entries.append(_show_segment(title, segment))
         entries += [f"chunk={_show(self.chunk)}"] * (self.chunk is not None)
         listed = "".join(f"    {entry},\n" for entry in entries).replace("'", '"')
@@ -192,7 +204,9 @@ def _show(value: Any) -> str:
         return f"[{', '.join(map(_show, value))}]"
     if not dataclasses.is_dataclass(value):
         return repr(value)
-    shown = (_show(x) if isinstance(x, str) else f"{k}={_show(x)}" for k, x in _changed(value).items())
+    shown = (
+        _show(x) if isinstance(x, str) else f"{k}={_show(x)}" for k, x in _changed(value).items()
+    )
     return f"{type(value).__name__}({', '.join(shown)})"
 
 

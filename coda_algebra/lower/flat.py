@@ -56,9 +56,13 @@ def _uniform(x: Node) -> bool:
     return width(_narrow(x)) == 1
 
 
-def elementwise(op: str, inputs: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype) -> Node:
+def elementwise(
+    op: str, inputs: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype
+) -> Node:
     operands = [_narrow(x) for x in inputs]
-    return widen(make(op, operands, attrs, max(map(width, operands)), dtype), max(map(width, inputs)))
+    return widen(
+        make(op, operands, attrs, max(map(width, operands)), dtype), max(map(width, inputs))
+    )
 
 
 def pick(x: Node, start: int, stop: int, period: int) -> Node:
@@ -85,7 +89,9 @@ def fold(how: str, x: Node, size: int) -> Node:
     if size < width(x):
         return make("fold", [x], (how, size), width(x) // size, x.dtype)
     shifted = x.inputs[0] if how == "sum" and x.op == "exp" else None
-    for value, shift in itertools.permutations(shifted.inputs) if shifted and shifted.op == "add" else ():
+    for value, shift in (
+        itertools.permutations(shifted.inputs) if shifted and shifted.op == "add" else ()
+    ):
         if shift.op == "neg" and shift.inputs[0] is make("total", [value], ("max",), 1, x.dtype):
             return make("total", [value], ("sumexp",), 1, x.dtype)
     return make("total", [x], (how,), 1, x.dtype)
@@ -125,7 +131,9 @@ def repeat(x: Node, times: int) -> Node:
             attrs = (*attrs[:2], attrs[2] or width(node))
         elif node.op == "join":
             attrs = (attrs[0] * times,)
-        operands = [x if width(x) == 1 and is_elementwise_flat(node) else get(x) for x in node.inputs]
+        operands = [
+            x if width(x) == 1 and is_elementwise_flat(node) else get(x) for x in node.inputs
+        ]
         new[node] = Node(node.op, tuple(operands), attrs, shape, node.dtype)
     return get(x)
 

@@ -54,7 +54,9 @@ def storage(dtype: torch.dtype) -> str:
 
 def _held_as(dtype: torch.dtype) -> torch.dtype:
     storage(dtype)
-    return torch.float32 if dtype.is_floating_point else dtype if dtype == torch.bool else torch.int64
+    return (
+        torch.float32 if dtype.is_floating_point else dtype if dtype == torch.bool else torch.int64
+    )
 
 
 def block(node: Node, stored: Container[Node]) -> Block:
@@ -159,7 +161,9 @@ class Flattener:
             period = ir.sizes.exact_quotient(ir.product(table.shape), matrix.columns)
             if ir.product(table.shape[:fresh]) == 1 and period is not None:
                 matrix = replace(matrix, node=table, rows=period, cyclic=True)
-        return flat.leaf("load", matrix, self.count_rows(rows), matrix.columns, _held_as(node.dtype))
+        return flat.leaf(
+            "load", matrix, self.count_rows(rows), matrix.columns, _held_as(node.dtype)
+        )
 
     def _product(self, node: Node) -> Node:
         if not all(x in self.inputs or x in self.stored for x in node.inputs):
@@ -192,7 +196,9 @@ class Flattener:
         first = start if step == 1 else start - start % step
         if first + kept * step > size:
             raise Refused("a strided slice ends inside a group of columns")
-        x = flat.pick(self(source, lead), first * inner, (first + kept * step) * inner, size * inner)
+        x = flat.pick(
+            self(source, lead), first * inner, (first + kept * step) * inner, size * inner
+        )
         return flat.pick(x, (start - first) * inner, (start - first + 1) * inner, step * inner) if step > 1 else x  # fmt: skip
 
     def _reduce(self, node: Node, lead: int) -> Node:

@@ -16,7 +16,7 @@ from coda_algebra.lower.device.operands import STRIP, Tile
 from coda_algebra.lower.flat import Refused, width
 from coda_algebra.lower.flattening import Matrix, count
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.lower.segments import Partials, Stored, Target, analyse
+from coda_algebra.lower.segments import Partials, Target, analyse
 from coda_algebra.lower.statements import Statements
 from coda_algebra.lower.tiling import beats_cublas
 from coda_algebra.planner.steps import Loop, Pass, Step, unrolled, viewed
@@ -154,7 +154,7 @@ class Host:
             if isinstance(step, Loop):
                 self._loop(step)
                 continue
-            kernel = self._kernel(step, self.stored)
+            kernel = self._kernel(step)
             if isinstance(kernel, Declaration):
                 self._launch(kernel, step)
             elif products := bare_products(step):
@@ -166,12 +166,14 @@ class Host:
             for node in step.outputs:
                 self.stored.setdefault(node, None)
 
-    def _kernel(self, step: Step, stored: Stored) -> Declaration | str | None:
+    def _kernel(self, step: Step) -> Declaration | str | None:
         """The step's kernel, or why it cannot have one, or None if PyTorch is to run it."""
         if step.kind == "torch":
             return None
+        read = (viewed(node, self.stored) for node in step.inputs)
+        stored = {node: self.stored[node] for node in read if node in self.stored}
         try:
-            kernel = Declaration(analyse(step, stored), dict(stored), self._wish, self.in_loop)
+            kernel = Declaration(analyse(step, stored), stored, self._wish, self.in_loop)
         except Refused as refusal:
             return str(refusal)
         skips = self.in_loop and self.in_loop.live
@@ -228,10 +230,14 @@ class Host:
     def _launch(self, kernel: Declaration, step: Step) -> None:
         rows, arguments = self._size(kernel.body.rows), {}
         for key in kernel.buffers:
-            arguments[key] = self._matrix(key) if isinstance(key, Matrix) else self._allocate(kernel, key)
+            arguments[key] = (
+                self._matrix(key) if isinstance(key, Matrix) else self._allocate(kernel, key)
+            )
         numbers = [unfused.number(node, self._size) for node in kernel.numbers]
         numbers += [self.first_row] * (kernel.chunk is not None)
-        self.code.add(f"{self.declare(kernel, step)}({', '.join([rows, *arguments.values(), *numbers])})")
+        self.code.add(
+            f"{self.declare(kernel, step)}({', '.join([rows, *arguments.values(), *numbers])})"
+        )
         for node, total in kernel.body.totals.items():
             target, self.stored[node] = kernel.reduction(total)
             self.partials[node] = arguments[target]
@@ -260,7 +266,9 @@ class Host:
         fresh = self._empty(rows, columns, node.dtype, padded=target.how == "tile")
         fresh += ".zero_()" * (skips and kernel.body.rows != ROWS and target.how == "tile")
         self.matrices[node] = name, (kernel.body.rows, columns)
-        return self.code.assign(name, self.places.pop(node, None) or self._reusable(kernel, target) or fresh)
+        return self.code.assign(
+            name, self.places.pop(node, None) or self._reusable(kernel, target) or fresh
+        )
 
     def _reusable(self, kernel: Declaration, target: Target) -> str | None:
         """A temporary that the target can overwrite: each chunk is read once, just before."""
@@ -268,7 +276,11 @@ class Host:
             return None
         segment = kernel.segments[0]
         for matrix, name in kernel.buffers.items():
-            if not (isinstance(matrix, Matrix) and matrix.node in self.spent and matrix.node in self.matrices):
+            if not (
+                isinstance(matrix, Matrix)
+                and matrix.node in self.spent
+                and matrix.node in self.matrices
+            ):
                 continue
             spans = [x for x in (*segment.reads, *segment.writes) if x.buffer in (name, kernel.buffers[target])]  # fmt: skip
             alike = {(x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None for x in spans}  # fmt: skip
@@ -286,7 +298,9 @@ class Host:
         start = self.first_row = self.names.fresh("start")
         part = f"[{start} : {start} + {rows}]"
         cut, live = part, None
-        if loop.live is not None and not any(step.kind == "torch" or refusal(step) for step in steps):
+        if loop.live is not None and not any(
+            step.kind == "torch" or refusal(step) for step in steps
+        ):
             live = Matrix(ir.input("live", (1, 1), torch.int64), 1, 1)
             order, inverse, alive = map(self.names.fresh, ("order", "inverse", "live"))
             self.code.add(f"{order}, {inverse}, {alive} = live_first({self.value(loop.live)})")
@@ -294,7 +308,9 @@ class Host:
         wholes = {x: self.code.assign(self._name(x), self.value(x)) for x in loop.sliced}
         for node in loop.stacked:
             columns = count(node.shape[1:])
-            fresh = self._empty(self._size(total), columns, node.dtype, True) + ".zero_()" * bool(live)
+            fresh = self._empty(self._size(total), columns, node.dtype, True) + ".zero_()" * bool(
+                live
+            )
             name = self.code.assign(self._name(node), fresh)
             self.matrices[node], self.places[moved[node]] = (name, (total, columns)), name + part
         sums = {node: self.code.assign(self._name(node), "None") for node in loop.summed}

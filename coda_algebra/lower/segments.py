@@ -89,7 +89,9 @@ def analyse(step: Step, stored: Stored) -> Body:
     held = {stored.get(node.attrs[0].node) for node in nodes if node.op == "load"}
     kinds = {partials.how == "columns" for partials in held if partials}
     by_row = flatten.rows != 1 or False in kinds or any(node.op == "total" for node in nodes)
-    domain: Any = "gemm" if any(n.op == "product" for n in nodes) else "rows" if by_row else "columns"
+    domain: Any = (
+        "gemm" if any(n.op == "product" for n in nodes) else "rows" if by_row else "columns"
+    )
     if domain == "columns":
         targets = [target._replace(how="vector") for target in targets]
     elif True in kinds:
@@ -160,7 +162,9 @@ def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
             shared = [x for x in shared if x.op == "product"]
         graph.add_node(i)
         graph.add_edges_from((i, (x, level)) for x in shared or [None] * (width(sink.value) == 1))
-    parts = [sorted(i for i in part if isinstance(i, int)) for part in nx.connected_components(graph)]
+    parts = [
+        sorted(i for i in part if isinstance(i, int)) for part in nx.connected_components(graph)
+    ]
     groups = [[sinks[i] for i in part] for part in sorted(parts)]
     if domain != "gemm":
         return groups
@@ -188,7 +192,9 @@ def _group(sinks: list[Sink], domain: str) -> Group:
     tiles = [(s.value, s.target.node.dtype, s.column) for s in sinks if s.target.how == "tile"]
     tiles += [(n, n.attrs[0].node.dtype, n.attrs[1]) for n in wide if n.op == "load" and tall(n)]
     multiples = [(node, 4 * runs[node] or 1) for node in wide]
-    multiples += [(node, node.attrs[2]) for node in wide if node.op in flat.LEAVES and node.attrs[2]]
+    multiples += [
+        (node, node.attrs[2]) for node in wide if node.op in flat.LEAVES and node.attrs[2]
+    ]
     for node in wide:
         multiples += _group_sizes(node, runs)
     for node, dtype, column in tiles:
@@ -196,7 +202,9 @@ def _group(sinks: list[Sink], domain: str) -> Group:
         if width(node) == 1 or column % aligned or (node.op == "load" and node.attrs[2] % aligned):
             raise Refused("a slice or a head does not start on a multiple of 16 bytes")
         multiples.append((node, aligned))
-    if any(width(n) != base for n in nodes if n.op == "product") or (domain == "gemm" and base == 1):
+    if any(width(n) != base for n in nodes if n.op == "product") or (
+        domain == "gemm" and base == 1
+    ):
         raise Refused("its accumulators differ in width, or have a single column")
     unit = math.lcm(*(Fraction(size * base, width(node)).numerator for node, size in multiples))
     if unit > 256:
@@ -255,7 +263,9 @@ def _runs(wide: Sequence[Node], roots: Sequence[Node]) -> dict[Node, int]:
             if any(node.op in (*flat.LEAVES, "widen") or node in roots for node in found):
                 raise Refused("a value per head comes from memory or goes there")
             found = dict.fromkeys(found, Fraction(0))
-        scale = 1 if seed.op == "product" else math.lcm(*(run.denominator for run in found.values()))
+        scale = (
+            1 if seed.op == "product" else math.lcm(*(run.denominator for run in found.values()))
+        )
         if any(run * scale not in (0, 1, 2, 4, 8) for run in found.values()) or any(
             node.op == "product" and run != 2 for node, run in found.items()
         ):

@@ -68,7 +68,9 @@ def _for_rows(body: Body) -> Choice:
     if any(group.level for group in body.groups):  # a row's reduction must stay in one block
         warps, blocks = min(longest, 8 if longest > 64 else 4), 1
     else:
-        reduces = any(s.target.how in ("sum", "max", "sumexp") for g in body.groups for s in g.sinks)
+        reduces = any(
+            s.target.how in ("sum", "max", "sumexp") for g in body.groups for s in g.sinks
+        )
         warps = min(longest, 4)
         blocks = -(-longest // (warps * (32 if reduces else 8)))
     return Choice(RowTiling(warps, blocks, _staging(body, 128, 6)), chunks, 128)
@@ -112,7 +114,11 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
                 staging = _staging(body, box_bytes, slots)
                 tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, group, staging)
                 chunks = [
-                    max(c for c in range(g.unit, max(g.unit, box_bytes // 2) + 1, g.unit) if w % c == 0)
+                    max(
+                        c
+                        for c in range(g.unit, max(g.unit, box_bytes // 2) + 1, g.unit)
+                        if w % c == 0
+                    )
                     for w, g in zip(widths, body.groups, strict=True)
                 ]
                 yield Choice(tiling, chunks, box_bytes)
@@ -131,6 +137,8 @@ def _cost(body: Body, choice: Choice) -> float:
         mainloop = tiling.columns * _depth(group) * slow
         slots = tiling.staging.loads + tiling.staging.stores
         epilogue = share * (20 * (loaded + stored) + 4 * work) * (1 + 0.2 * (slots < 4))
-        time = max(mainloop, 2 * epilogue) + 0.3 * epilogue if tiling.pingpong else mainloop + epilogue
+        time = (
+            max(mainloop, 2 * epilogue) + 0.3 * epilogue if tiling.pingpong else mainloop + epilogue
+        )
         total += -(-group.width // share) * time
     return total

@@ -22,7 +22,6 @@ from coda_algebra.runtime.reference import Executor
 __all__ = ["counts", "executors", "imported", "is_hopper"]
 
 
-
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
@@ -53,7 +52,9 @@ def executors(schedule: lowering.Schedule) -> tuple[Executor, Executor | None]:
     """The schedule's forward and backward."""
     module, symbols = imported(lowering.source([schedule])), lowering.symbols(schedule)
     forward, backward = (getattr(module, name, None) for name in lowering.function_names(0, 1))
-    return functools.partial(_run, forward, symbols), backward and functools.partial(_run, backward, symbols)
+    return functools.partial(_run, forward, symbols), backward and functools.partial(
+        _run, backward, symbols
+    )
 
 
 def _run(

@@ -11,7 +11,16 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from quack.copy_utils import get_tma_desc_addr
 
-from coda_algebra.lower.device.operands import BAND, FIRST_ROW, ITEM_BYTES, STRIP, Number, Scalar, Segment, Tile
+from coda_algebra.lower.device.operands import (
+    BAND,
+    FIRST_ROW,
+    ITEM_BYTES,
+    STRIP,
+    Number,
+    Scalar,
+    Segment,
+    Tile,
+)
 from coda_algebra.lower.device.ptx import Register, choose, lesser, load
 from coda_algebra.lower.device.values import Value
 
@@ -71,7 +80,9 @@ class Arguments:
     @classmethod
     def read(cls, kernel: Any, integers: Sequence[Register]) -> Arguments:
         rest = iter(integers[2:])
-        buffers = {name: Buffer(next(rest), next(rest), Int32(next(rest))) for name in kernel.buffers}
+        buffers = {
+            name: Buffer(next(rest), next(rest), Int32(next(rest))) for name in kernel.buffers
+        }
         numbers = {
             x.buffer: Int32(bits).bitcast(cutlass.Float32) if x.dtype == "f32" else bits
             for x, bits in zip(kernel.numbers, rest, strict=True)
@@ -106,7 +117,9 @@ class Arguments:
         limit = choose(left > 0, (left + BAND - 1) & -BAND, 0)
         summed = [x.buffer for s in kernel.segments for x in s.left if x.transposed]
         for name in summed:  # a GEMM that sums over the rows gets shallower, not shorter
-            self.buffers[name] = self.buffers[name]._replace(rows=lesser(self.buffers[name].rows, limit))
+            self.buffers[name] = self.buffers[name]._replace(
+                rows=lesser(self.buffers[name].rows, limit)
+            )
         self.rows = choose(limit > 0, self.rows, 0) if summed else lesser(self.rows, limit)
 
     def scalar(self, operand: Scalar | Number) -> Value:

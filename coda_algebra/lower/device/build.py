@@ -70,7 +70,9 @@ def build(module: ModuleType) -> None:
     """Start compiling what the cache lacks. A kernel's first launch waits for it."""
     kernels = kernels_of(module)
     paths = {entry(kernel): name for name, kernel in kernels.items()}
-    missing = {path: name for path, name in paths.items() if not (path.exists() or path in _building)}
+    missing = {
+        path: name for path, name in paths.items() if not (path.exists() or path in _building)
+    }
     if missing:
         log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (read by `wait`)
         # The compiler never sees a GPU, so it can fork, and it runs the same without one.

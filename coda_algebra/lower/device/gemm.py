@@ -49,7 +49,9 @@ class GemmProgram(GemmSm90):
         super().__init__(Float32, element, shape, (_PAIR, 1, 1), pingpong=tiling.pingpong)
         self.a_dtype = self.b_dtype = element
         self.a_layout = LayoutEnum.COL_MAJOR if first.left[0].transposed else LayoutEnum.ROW_MAJOR
-        self.b_layout = LayoutEnum.ROW_MAJOR if first.right[0][0].transposed else LayoutEnum.COL_MAJOR
+        self.b_layout = (
+            LayoutEnum.ROW_MAJOR if first.right[0][0].transposed else LayoutEnum.COL_MAJOR
+        )
         self.ab_stage = tiling.stages
         self.num_tma_load_bytes = (tiling.rows + tiling.columns) * DEPTH * ITEM_BYTES[tiling.dtype]
         self.starts = [0, *itertools.accumulate(map(tiling.parts, self.segments))]
@@ -146,7 +148,9 @@ class GemmProgram(GemmSm90):
 
     def _branches(self, column: Register) -> Iterator[tuple[Segment, Register]]:
         """Trace the loop's body once per segment, each under its own condition."""
-        for segment, (start, stop) in zip(self.segments, itertools.pairwise(self.starts), strict=True):
+        for segment, (start, stop) in zip(
+            self.segments, itertools.pairwise(self.starts), strict=True
+        ):
             with when(len(self.segments) == 1 or (column >= start) & (column < stop)):
                 yield segment, column - start
 

@@ -74,7 +74,9 @@ def live_first(live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """An order of rows with the live ones first, its inverse, and their count. No host sync."""
     live = live.flatten()
     order = live.argsort(descending=True, stable=True)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(live), device=live.device))
+    inverse = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(live), device=live.device)
+    )
     return order, inverse, live.sum().view(1, 1)
 
 
@@ -84,7 +86,12 @@ class Kernel:
     def __init__(
         self, buffers: str, tiling: Tiling, *segments: Segment, chunk: Chunk | None = None
     ) -> None:
-        self.buffers, self.tiling, self.segments, self.chunk = buffers.split(), tiling, segments, chunk
+        self.buffers, self.tiling, self.segments, self.chunk = (
+            buffers.split(),
+            tiling,
+            segments,
+            chunk,
+        )
         operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *sum(s.right, []))]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
         self.numbers += [FIRST_ROW] * (chunk is not None)
@@ -121,7 +128,11 @@ class Kernel:
             if cyclic and len(matrix) % STRIP and len(matrix) < rows:
                 matrix = matrix.repeat(STRIP, 1)  # so that no box wraps around
                 copies.append(matrix)
-            address, (height, width), (pitch, step) = matrix.data_ptr(), matrix.shape, matrix.stride()
+            address, (height, width), (pitch, step) = (
+                matrix.data_ptr(),
+                matrix.shape,
+                matrix.stride(),
+            )
             if (
                 address & address_bits
                 or (pitch_bits and (pitch & pitch_bits or pitch < width))

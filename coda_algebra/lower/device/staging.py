@@ -91,7 +91,10 @@ class Warp:
             tile, start = boxes[ahead % len(boxes)]
             slot = divide(self.counts[0] + ahead, self.staging.loads)[1]
             target = self.slots + slot * self.staging.slot_bytes
-            operands = (*self._coordinates(tile, start, place), Int32((self.barriers + slot).toint()))
+            operands = (
+                *self._coordinates(tile, start, place),
+                Int32((self.barriers + slot).toint()),
+            )
             with when(place.exists), cute.arch.elect_one():
                 asm(_LOAD.format(size=STRIP * tile.box_bytes), [], target, *operands)
 

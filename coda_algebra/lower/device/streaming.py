@@ -101,9 +101,13 @@ class ColumnProgram(_Program):
 
     def _run(self, arguments: Arguments, smem: Any) -> None:
         columns, block, thread = self.tiling.columns, cute.arch.block_idx()[0], cute.arch.thread_idx()[0]  # fmt: skip
-        scratch = smem.allocate_tensor(Float32, cute.make_layout((columns, self.tiling.threads // 32)))
+        scratch = smem.allocate_tensor(
+            Float32, cute.make_layout((columns, self.tiling.threads // 32))
+        )
         follow_previous_kernel()
-        for segment, (start, stop) in zip(self.segments, itertools.pairwise(self._starts()), strict=True):
+        for segment, (start, stop) in zip(
+            self.segments, itertools.pairwise(self._starts()), strict=True
+        ):
             with when((block >= start) & (block < stop)):
                 column = (block - start) * columns + divide(thread, columns)[1]
                 operands = [self._read(arguments, x, column, scratch) for x in segment.reads]

@@ -176,4 +176,6 @@ class Strip:
         for i, total in enumerate(sums):
             column = self._column(place.chunk * target.chunk, target.run, first + i)
             only = (column < target.width) & (self.row < self.warp.arguments.rows)
-            store("global", buffer.address("f32", part, target.column + column), "f32", [total], only)
+            store(
+                "global", buffer.address("f32", part, target.column + column), "f32", [total], only
+            )

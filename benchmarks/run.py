@@ -1,0 +1,76 @@
+"""Times coda-algebra beside its peers on a Hopper GPU, and writes the figures, a table and a chart.
+
+    python benchmarks/run.py OUT [layer head patterns others models]
+
+Suites that are not named keep the rows that OUT/results.json already has.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+from pathlib import Path
+
+import cases
+import models
+import report
+import torch
+from hand_schedule import CONFIGS
+from timing import peak_gib, race
+
+PACKAGES = ["torch", "nvidia-cutlass-dsl", "quack-kernels", "liger-kernel", "transformers"]
+
+
+def warm(job):
+    """Fill the compilers' disk caches. Failures show again, one at a time, when it is timed."""
+    with contextlib.suppress(Exception):
+        if isinstance(job, dict):
+            cases.warm_hand_schedule(job)
+            return
+        options = {"configs": CONFIGS[:1]} if job[0] == "layer" else {}
+        for step in cases.SUITES[job[0]][job[1]](**options).values():
+            step()
+
+
+def measure(suite):
+    for work, build in cases.SUITES[suite].items():
+        torch.compiler.reset()
+        steps = build()
+        peaks = {name: peak_gib(step) for name, step in steps.items() if suite == "head"}
+        rounds = 10 if suite == "layer" else 6
+        times = race(steps, rounds=rounds, budget_ms=100)
+        floor = times.pop("floor")
+        ratios = {name: time / floor for name, time in times.items()}
+        yield {"work": work, "floor_ms": floor, "ratio": ratios, "peak_gib": peaks}
+        del steps
+        torch.cuda.empty_cache()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("suites", nargs="*", default=[*cases.SUITES, "models"])
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    jobs = [(suite, work) for suite in arguments.suites for work in cases.SUITES.get(suite, ())]
+    jobs += CONFIGS * ("layer" in arguments.suites)
+    with multiprocessing.get_context("spawn").Pool(
+        len(os.sched_getaffinity(0)), maxtasksperchild=1
+    ) as pool:
+        pool.map(warm, jobs, chunksize=1)
+    for suite in arguments.suites:
+        results[suite] = {"card": torch.cuda.get_device_name(), "versions": versions, "rows": []}
+        for row in models.measure() if suite == "models" else measure(suite):
+            print(json.dumps(row), flush=True)
+            results[suite]["rows"].append(row)
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    report.write(results, arguments.out)
+
+
+if __name__ == "__main__":
+    main()
