@@ -142,8 +142,8 @@ def _before_repeat(repeated: fx.Node, program: Program) -> fx.Node:
     batch, heads, *rest = shape = shape_of(example(repeated))
     while source in program.fragments and program.fragments[source].only_moves:
         chain.append(program.fragments[source])
-        (source,) = operands(source)
-        if program.changed & (storages(source) | storages(repeated)):
+        source, *others = operands(source)
+        if others or program.changed & (storages(source) | storages(repeated)):
             break
         result = grouped = chain[-1].inputs[0]
         if grouped.rank != 4 or grouped.shape[1] == heads:

@@ -65,12 +65,10 @@ class Fragment:
 
     @cached_property
     def only_moves(self) -> bool:
-        """Whether it selects, repeats or reorders the elements of one tensor, and no more."""
-        moves = ("reshape", "permute", "slice", "expand")
-        return len(self.inputs) == 1 and self.uses_only(*moves)
-
-    def uses_only(self, *ops: str) -> bool:
-        return self.result is not None and all(node.op in ops for node in self.nodes)
+        """Whether it selects, repeats or reorders its first operand's elements, and no more."""
+        moves = ("reshape", "permute", "slice", "expand", "detach")
+        nodes = ir.topological(self.results)
+        return bool(nodes) and all(x.op in moves or x in self.inputs[:1] for x in nodes)
 
     def uses(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)

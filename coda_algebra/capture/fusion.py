@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from coda_algebra.capture.regions import Regions, Traced
 from coda_algebra.capture.unfused import describe
 from coda_algebra.capture.values import example, hint, op_name, shape_of, storages, tensors
 from coda_algebra.planner import Region, Unfused, plan_region
-from coda_algebra.runtime.function import bind
+from coda_algebra.runtime.function import Bound, bind
 
 _CHECKPOINT = "tag_activation_checkpoint"
 
@@ -102,12 +103,18 @@ def _tolerate_any_strides(node: fx.Node, program: Program) -> None:
 
 
 def _runner(traced: Traced) -> Callable[..., tuple[Tensor, ...]]:
-    """Return a function of the hidden sizes and the inputs. It plans when it is first called."""
-    bound = functools.cache(lambda: bind(plan_region(traced.region)))
+    """Return a function of the hidden sizes and the inputs."""
     symbols = tuple(traced.sizes)
 
+    @functools.cache
+    def bound(requires_grad: tuple[bool, ...]) -> Bound:
+        return bind(plan_region(dataclasses.replace(traced.region, requires_grad=requires_grad)))
+
     def fused_region(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, ...]:
-        return bound()(*inputs, sizes=dict(zip(symbols, sizes, strict=True)) if sizes else None)
+        # The tensors themselves say what needs a gradient, not the trace's forecast of them.
+        recording = torch.is_grad_enabled()
+        run = bound(tuple([recording and x.requires_grad for x in inputs]))
+        return run(*inputs, sizes=dict(zip(symbols, sizes, strict=True)) if sizes else None)
 
     return fused_region
 
@@ -151,14 +158,22 @@ class _Rewriter:
 
     def call(self, cut: Cut, new: dict[fx.Node, fx.Node]) -> fx.Node:
         traced = self.regions(cut)
-        call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *cut.inputs))
+        saves = any(traced.region.requires_grad)
+        inputs = [self.unshared(x, x) if saves else x for x in cut.inputs]
+        call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *inputs))
         for i, (old, position) in enumerate(zip(cut.outputs, traced.positions, strict=True)):
             node = self.graph.call_method("__getitem__", (call, position))
-            # What is written in place must not be memory that the region saved or returns twice.
-            if position in traced.positions[:i] or self.program.changed & storages(old):
-                node = self.graph.call_method("clone", (node,))
+            repeated = position in traced.positions[:i]
+            node = (
+                self.graph.call_method("clone", (node,)) if repeated else self.unshared(node, old)
+            )
             new[old] = self.with_eager_layout(node, old, cut)
         return call
+
+    def unshared(self, node: fx.Node, traced: fx.Node) -> fx.Node:
+        """Copy a value that is written in place, since a region may save what eager does not."""
+        is_written = self.program.changed & storages(traced)
+        return self.graph.call_method("clone", (node,)) if is_written else node
 
     def with_eager_layout(self, node: fx.Node, old: fx.Node, cut: Cut) -> fx.Node:
         x = example(old)

@@ -36,6 +36,8 @@ class Program:
     fragments: dict[fx.Node, Fragment] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
     """Storages that are changed in place where another alias, or the caller, can see it."""
+    untracked: set[fx.Node] = field(default_factory=set)
+    """The calls that run while autograd is off."""
 
     def is_visible_write(self, node: fx.Node) -> bool:
         written = (operands(node)[i] for i in self.fragments[node].writes)
@@ -52,7 +54,7 @@ class Program:
         return node
 
     def remove(self, node: fx.Node) -> None:
-        """Erase an unused call without effects, and then those that only it used."""
+        """Erase a call if it is unused and has no effects, and then those that only it used."""
         stack = [node]
         while stack:
             node = stack.pop()
@@ -67,11 +69,14 @@ def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None
     """Translate every call. `visit` sees each one under the autocast and grad state it runs in."""
     fix_module_constants(graph)
     equate_factors(Symbols(graph))
-    program, untracked = _translate(graph, translate, visit)
+    program = _translate(graph, translate, visit)
     if fix_widths(program.fragments, program.symbols):
-        program, untracked = _translate(graph, translate, lambda node: None)
+        program = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)
-    _find_changed_storages(program, untracked)
+    _find_changed_storages(program)
+    for node, fragment in reversed(list(program.fragments.items())):
+        if fragment.result is not None:
+            program.remove(node)
     return program
 
 
@@ -116,19 +121,16 @@ def _switch(node: fx.Node, restore: contextlib.ExitStack) -> None:
         node.target(*node.args)
 
 
-def _translate(
-    graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None]
-) -> tuple[Program, set[fx.Node]]:
-    """Return the program, and the calls that autograd does not record."""
-    program, untracked = Program(graph, Symbols(graph)), set()
+def _translate(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None]) -> Program:
+    program = Program(graph, Symbols(graph))
     for node, fragment in _calls_in_state(graph):
         visit(node)
         if node.target is torch.cat:
             _drop_empty_parts(node, program)
         program.fragments[node] = fragment or _fragment(node, program, translate)
         if not torch.is_grad_enabled():
-            untracked.add(node)
-    return program, untracked
+            program.untracked.add(node)
+    return program
 
 
 def _drop_empty_parts(node: fx.Node, program: Program) -> None:
@@ -184,7 +186,7 @@ def _free_sizes_from_tensors(program: Program) -> None:
                 node.target, node.args = int, tuple(arguments)
 
 
-def _find_changed_storages(program: Program, untracked: set[fx.Node]) -> None:
+def _find_changed_storages(program: Program) -> None:
     """Tell visible writes from private ones such as `x += y`, which only make a new value."""
     position = {node: i for i, node in enumerate(program.graph.nodes)}
     aliases: dict[int, list[fx.Node]] = defaultdict(list)
@@ -201,7 +203,7 @@ def _find_changed_storages(program: Program, untracked: set[fx.Node]) -> None:
                 or any(program.fragments[u].ordered for u in x.users if u in program.fragments)
                 for x in others
             )
-            keeps_history = node in untracked and example(target).requires_grad
+            keeps_history = node in program.untracked and example(target).requires_grad
             if visible or keeps_history or not fragment or fragment.result is None:
                 program.changed |= storages(target)
                 continue

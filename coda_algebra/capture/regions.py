@@ -14,7 +14,7 @@ from coda_algebra.capture.boundary import Cut
 from coda_algebra.capture.partition import is_pick
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.tokens import generalize
-from coda_algebra.capture.values import example, operands, origin, shape_of, tensors, user_name
+from coda_algebra.capture.values import example, operands, origin, shape_of, user_name
 from coda_algebra.ir import Node, Size
 from coda_algebra.planner import Region
 
@@ -49,9 +49,7 @@ class Regions:
         return self.known[key]
 
     def requires_grad(self, cut: Cut) -> tuple[bool, ...]:
-        # A view of a weight claims a gradient even under `no_grad`, so ask the computed values.
-        computed = (node for node in cut.members if not self.program.is_view(node))
-        recorded = any(x.requires_grad for node in computed for x in tensors(node))
+        recorded = self.program.untracked.isdisjoint(cut.members)
         return tuple(recorded and example(node).requires_grad for node in cut.inputs)
 
     def build(self, cut: Cut) -> Traced:

@@ -111,8 +111,8 @@ def assert_as_accurate(got, eager, exact):
 def assert_same(got, eager, tolerance):
     assert got.keys() == eager.keys()
     for name, value in got.items():
-        if eager[name] is None:
-            assert value is None or not value.any(), name
+        if value is None or eager[name] is None:
+            assert not any(x.any() for x in (value, eager[name]) if x is not None), name
             continue
         scale = float(eager[name].double().nan_to_num(0, 0, 0).abs().max()) if value.numel() else 0
         limits = {"rtol": tolerance, "atol": tolerance * max(scale, 1e-3)}
