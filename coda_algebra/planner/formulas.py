@@ -30,7 +30,8 @@ def _is_unshown(node: Node) -> bool:
 def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) -> list[str]:
     """One line for each output, and for each value that is used twice.
 
-    Roundings, reshapes and broadcasts are left out.
+    Roundings and broadcasts are left out, and so are reshapes until an op depends on one:
+    `groups(x, 64)` is `x` with its columns in groups of 64.
     """
     sources = {viewed(x, stored) for x in step.inputs}
     shown: dict[Node, Node] = {}
@@ -42,6 +43,8 @@ def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) 
             shown[node] = shown[node.inputs[0]]
         else:
             operands = tuple(shown[x] for x in node.inputs)
+            if not ir.is_elementwise(node.op):
+                operands = tuple(map(_regrouped, operands, node.inputs))
             shown[node] = Node(node.op, operands, node.attrs, node.shape, node.dtype)
         if node in names and node not in sources:
             labels.setdefault(shown[node], names[node])
@@ -64,6 +67,15 @@ def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) 
             taken.add(table[node])
             lines.append(f"{table[node]} = {text}")
     return lines
+
+
+def _regrouped(shown: Node, node: Node) -> Node:
+    if shown.rank == node.rank:
+        return shown
+    if node.rank > 2:
+        size = ir.const(ir.product(node.shape[2:]))
+        return ir.opaque("groups", [shown, size], node.shape, node.dtype, node.rank)
+    return ir.opaque("flat", [shown], node.shape, node.dtype)
 
 
 def operations(step: Step) -> list[str]:
