@@ -1,0 +1,112 @@
+"""Whole blocks, from PyTorch to kernels, are at least as accurate as eager bfloat16."""
+
+import importlib.util
+import subprocess
+import sys
+
+import emulator
+import pytest
+import torch
+from blocks import ALIGNED, BLOCKS
+from models.parity import assert_matches, error, results, widened
+
+import coda_algebra as ca
+from coda_algebra.lower import module as lowering
+from coda_algebra.lower.export import standalone
+from coda_algebra.planner import plan_region
+from coda_algebra.runtime import function, gpu
+
+PAPER = BLOCKS["paper"]
+WIDE = {"H": 1024, "F": 2816, "D": 128}
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    monkeypatch.setattr(function, "executors", lambda schedule, _: emulator.executors(schedule))
+    function.bind.cache_clear()
+    yield
+    function.bind.cache_clear()
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_every_step_gets_a_kernel_that_is_right_when_emulated(name, emulated):
+    block = BLOCKS[name]
+    schedule = plan_region(block.region(torch.bfloat16, **ALIGNED))
+    assert "Unfused" not in lowering.source([schedule])
+    before = gpu.counts["emulated"]
+    tensors = block.tensors(torch.bfloat16, **ALIGNED)
+    assert_matches(block.function, *tensors, fast=function.bind(schedule))
+    assert gpu.counts["emulated"] > before
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_widths_that_kernels_cannot_take_are_right_when_emulated(name, emulated):
+    block, odd = BLOCKS[name], {"H": 60, "F": 77, "D": 12, "Q": 48, "G": 24, "V": 35, "R": 3}
+    schedule = plan_region(block.region(torch.bfloat16, **odd))
+    assert_matches(block.function, *block.tensors(torch.bfloat16, **odd), fast=function.bind(schedule))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block_on_the_gpu(name):
+    block = BLOCKS[name]
+    assert_matches(block.function, *block.tensors(torch.bfloat16, "cuda", **ALIGNED, M=700, S=350))
+
+
+@pytest.mark.gpu
+def test_odd_widths_and_strides_on_the_gpu():
+    tensors = PAPER.tensors(torch.bfloat16, "cuda", H=60, F=77, D=12)
+    tensors[0] = tensors[0].detach().T.contiguous().T.requires_grad_()
+    assert_matches(PAPER.function, *tensors)
+
+
+@pytest.mark.gpu
+def test_the_papers_layer_beats_eagers_accuracy_and_compiles_once():
+    fast, compiles = ca.compile(PAPER.function), set()
+    for tokens in (16384, 77, 1, 130, 131):
+        tensors = PAPER.tensors(torch.bfloat16, "cuda", **WIDE, M=tokens)
+        before = gpu.counts["launches"]
+        ours, eager = results(fast, tensors, {}), results(PAPER.function, tensors, {})
+        exact = results(PAPER.function, [widened(x) for x in tensors], {})
+        assert gpu.counts["launches"] - before >= 9
+        for name in exact:
+            assert error(ours[name], exact[name]) <= error(eager[name], exact[name]), (tokens, name)
+        compiles.add(gpu.counts["compiles"])
+    assert len(compiles) == 1
+
+
+_RUN_EXPORTED = """
+import sys
+sys.modules["coda_algebra"] = None  # importing it now fails
+import torch
+import kernels
+tensors, wanted = torch.load("case.pt")
+outputs = kernels.Region.apply(*tensors)
+leaves = [x for x in tensors if x.requires_grad]
+got = [*outputs, *torch.autograd.grad(sum(x.float().sum() for x in outputs), leaves)]
+assert all((a - b).float().norm() < 0.03 * b.float().norm() for a, b in zip(got, wanted, strict=True))
+assert kernels.counts["launches"] > 0
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["paper", "head"])
+def test_an_exported_module_runs_without_the_package(name, tmp_path):
+    block = BLOCKS[name]
+    schedule = plan_region(block.region(torch.bfloat16, **ALIGNED))
+    (tmp_path / "kernels.py").write_text(standalone([schedule]))
+    tensors = block.tensors(torch.bfloat16, "cuda", **ALIGNED)
+    outputs = torch.utils._pytree.tree_leaves(block.function(*tensors))
+    leaves = [x for x in tensors if x.requires_grad]
+    gradients = torch.autograd.grad(sum(x.float().sum() for x in outputs), leaves)
+    torch.save((tensors, [x.detach() for x in (*outputs, *gradients)]), tmp_path / "case.pt")
+    assert subprocess.run([sys.executable, "-c", _RUN_EXPORTED], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the gpu extra")
+def test_an_exported_module_compiles_without_the_package(tmp_path):
+    text = standalone([plan_region(BLOCKS["head"].region(torch.bfloat16, **ALIGNED))])
+    assert "coda_algebra" not in text
+    (tmp_path / "kernels.py").write_text(text)
+    script = "import kernels as k; k._start_compiling(); [x.load() for x in k.kernels_of(k).values()]"
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
