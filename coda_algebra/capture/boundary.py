@@ -39,7 +39,10 @@ def boundary(group: Group, program: Program, may_defer: bool) -> Boundary:
     shared = _shared_with_caller(wanted, inside, program)
     views = set()
     for node in reversed(group.members):
-        if node in wanted and _stays_a_view(node, inside, wanted, shared, program):
+        if node not in wanted:
+            continue
+        regroups = views.issuperset(node.users) and program.fragments[node].only_reshapes
+        if regroups or _stays_a_view(node, inside, wanted, shared, program):
             views.add(node)
             wanted.update(inside.intersection(operands(node)))
     outputs = [node for node in group.members if node in wanted and node not in views]

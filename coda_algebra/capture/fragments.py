@@ -70,6 +70,10 @@ class Fragment:
         nodes = ir.topological(self.results)
         return bool(nodes) and all(x.op in moves or x in self.inputs[:1] for x in nodes)
 
+    @property
+    def only_reshapes(self) -> bool:
+        return self.only_moves and all(node.op == "reshape" for node in self.nodes)
+
     def uses(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)
 

@@ -1,4 +1,4 @@
-"""Random programs of GEMMs, views, writes and opaque ops give eager's results at any token count."""
+"""Random programs of GEMMs, views, writes and opaque ops match eager at any token count."""
 
 import random
 

@@ -32,9 +32,10 @@ def rms_norm(x, gain=1.0):
 
 @contextlib.contextmanager
 def fused(device="cpu"):
-    """Fail if capture gives up on a graph, or if a GPU runs no generated kernel."""
+    """Fail if capture or the planner gives up, or if a GPU runs no generated kernel."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", CaptureWarning)
+        warnings.filterwarnings("error", ".*planner failed")
         if device == "cpu":
             yield
             return

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from models.parity import DTYPES, assert_matches, error, fused, leaf, rms_norm, weight
 
 import coda_algebra as ca
+from coda_algebra.capture import fusion
+from coda_algebra.planner import Options, plan_region
 
 LN2 = math.log(2)
 
@@ -113,18 +115,19 @@ def test_fp16_loss_scaling_reaches_the_logit_gradient(width, tensor, device):
     assert_about(w.grad[1], 2)
 
 
-def test_the_weight_gradients_error_does_not_grow_with_the_chunks(device):
-    def gradient_error(tokens):
-        x = leaf(tokens, 16, device=device, dtype=torch.bfloat16)
-        w = leaf(2048, 16, device=device, dtype=torch.bfloat16, scale=0.25)
-        labels = torch.randint(8, (tokens,), device=device)
-        with fused(device):
-            ca.compile(head_loss)(x, w, labels).backward()
-        exact = w.detach().float().requires_grad_()
-        head_loss(x.detach().float(), exact, labels).backward()
-        return error(w.grad, exact.grad)
+def test_the_weight_gradients_error_does_not_grow_with_the_chunks(device, monkeypatch):
+    x = leaf(8192, 16, device=device, dtype=torch.bfloat16)
+    w = leaf(64, 16, device=device, dtype=torch.bfloat16, scale=0.25)
+    labels = torch.randint(8, (8192,), device=device)
+    (exact,) = torch.autograd.grad(head_loss(x.double(), wide := w.double(), labels), wide)
 
-    assert gradient_error(32768) < 1.5 * gradient_error(512)
+    def gradient_error(chunks):
+        options = Options(loop_rows=8192 // chunks)
+        monkeypatch.setattr(fusion, "plan_region", lambda region: plan_region(region, options))
+        with fused(device):
+            return error(torch.autograd.grad(ca.compile(head_loss)(x, w, labels), w)[0], exact)
+
+    assert gradient_error(512) < 1.2 * gradient_error(1)
 
 
 # ---- Cross-entropy ----
