@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coda_algebra.capture import CaptureError, compile, plan
     from coda_algebra.proofs import assert_equivalent, locality, verify, verify_backward
+    from coda_algebra.rules import RuleError, rule
 
 # Each name is imported when it is first used, because importing torch takes seconds.
 _PACKAGES = {
     "capture": ("CaptureError", "compile", "plan"),
     "proofs": ("assert_equivalent", "locality", "verify", "verify_backward"),
+    "rules": ("RuleError", "rule"),
 }
 
 __all__ = [
-    "CaptureError", "assert_equivalent", "compile", "locality", "plan", "verify", "verify_backward",
+    "CaptureError", "RuleError", "assert_equivalent", "compile", "locality", "plan", "rule",
+    "verify", "verify_backward",
 ]  # fmt: skip
 
 

@@ -295,3 +295,8 @@ def last_layer(s, x, wd, g, w, labels):
 def layer_norm_head(s, x, wd, g, b, w, labels):
     n = F.layer_norm(x + F.linear(s, wd), g.shape, g, b)
     return F.cross_entropy(wide(F.linear(n, w)), labels)
+
+
+@block(x="B S+1 H", g="H; gain", w="V H; weight", labels="B S+1; label")
+def shifted_head(x, g, w, labels):
+    return F.cross_entropy(_logits(x, g, w)[:, :-1].transpose(1, 2), labels[:, 1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -26,6 +27,7 @@ class Assembly:
         self.stored: dict[tuple[int, Target], Node] = {}
         self.names: dict[Node, str] = {}
         self.origins: dict[Node, str] = {}
+        self.counts: Counter[str] = Counter()
 
     def view(self, node: Node, base: Node, record: Record) -> Node:
         """The typed form of `node`, a view of `base`, which lies at `record`."""
@@ -44,6 +46,8 @@ class Assembly:
         for target, output in zip(traffic.writes, outputs, strict=True):
             self.stored[index, target] = output
             self.label(output, target.node)
+            if output not in self.names:
+                self.names[output] = self._new_name(target, builder.slot)
         for node, typed in builder.typed.items():
             if all(target.node is not node for target in traffic.writes) and node not in traffic.reads:
                 self.label(typed, node)
@@ -53,6 +57,17 @@ class Assembly:
         kind = _KINDS.get(builder.slot.work, builder.slot.work)
         outputs = list(dict.fromkeys(outputs))
         return Step(kind, (*inputs,), (*outputs,), builder.reason(), builder.rules(), (*builder.rounded,))  # type: ignore[arg-type]  # fmt: skip
+
+    def _new_name(self, target: Target, slot: Slot) -> str:
+        """A name that says what a value is, for one that the user has not named."""
+        node = target.node
+        if node.op in ("sum", "max"):
+            stem = "sumexp" if running_max(node) else node.op
+        else:
+            stem = "acc" if node in slot.accumulators else "t"
+        stem = f"d{stem}" if slot.backward else stem
+        self.counts[stem] += 1
+        return f"{stem}{self.counts[stem]}"
 
     def label(self, typed: Node, real: Node) -> None:
         note = self.roles.notes[real]
@@ -147,8 +162,7 @@ class _StepBuilder:
         rules = [rule for node in computed for rule in self.roles.notes[node].rules]
         for node, dtype in self.traffic.writes:
             if dtype is None:
-                split = reductions.PARTIAL_MAXIMA if node.op == "max" else reductions.PARTIAL_SUMS
-                rules.append(reductions.BLOCK_LOGSUMEXP if running_max(node) else split)
+                rules.append(reductions.splitting(node, bool(running_max(node))))
         return tuple(dict.fromkeys(rule.name for rule in rules if rule not in ROUTINE))
 
     def reason(self) -> str:
@@ -164,7 +178,9 @@ class _StepBuilder:
         needs = [roles.needs[node] for node in nodes]
         if all(roles.base(node).op == "input" for node in nodes):
             return "it casts an input for a GEMM; an input in the GEMM's dtype needs no pass"
-        if not any(x.near for x in needs):
+        placement = self.assembly.placement
+        makers = (placement.slots[placement.home[x]] for need in needs for x in need.near)
+        if not any(slot.backward == self.slot.backward for slot in makers):
             return (
                 "it starts from values in memory, which no GEMM of this region holds in registers;"
                 " compiling it together with the GEMM that makes them would fuse it"

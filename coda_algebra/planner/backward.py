@@ -91,7 +91,9 @@ def _annotate(notes: Notes, totals: Mapping[Node, Node], forward: Derivation) ->
         note, known = forward.notes[node], notes[total]
         for made in ir.topological([total], stop=notes):
             notes.add(made, Note(origin=note.origin))
-        notes.add(total, Note(name=note.name and f"d{note.name}"))
+        for holder in (total, viewed(total)):
+            if holder.op != "input" and holder not in forward.users:
+                notes.add(holder, Note(name=note.name and f"d{note.name}"))
         if note.dtype and total.inputs and total.op != "matmul" and total not in forward.users:
             notes[total] = notes[total]._replace(dtype=widest([known.dtype or note.dtype, note.dtype]))
 

@@ -14,7 +14,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
 from coda_algebra.planner.steps import viewed
 from coda_algebra.rules import Rewrite, Rule
-from coda_algebra.rules.rule import REAL
+from coda_algebra.rules.reals import without_casts
 
 Stage = Mapping[Node, Rewrite]
 """One sweep: for some nodes of the program before it, what took their place."""
@@ -77,7 +77,7 @@ class Derivation:
         for node in self.nodes:
             result = rebuilt = ir.rebuild(node, [new[x] for x in node.inputs])
             note = self.notes[node]
-            notes.add(rebuilt, note)
+            notes.add(rebuilt, note if rebuilt.op != "const" else Note())
             rewrite = rewriter(node, rebuilt)
             if rewrite is not None and rewrite.rule not in self.excluded:
                 stage[node], result = rewrite, rewrite.result
@@ -99,7 +99,7 @@ class Derivation:
         """Hand a replaced node's note on to the nodes that the rule made."""
         made = [x for x in ir.topological([rewrite.result], stop=notes) if x not in notes]
         note, product = notes[before], None
-        for node in made:
+        for node in (x for x in made if x.inputs):
             if node.op == "matmul":
                 product = product or next(x for x in _breadth_first(before) if x.op == "matmul")
                 notes.add(node, Note(dtype=notes[product].dtype, rules=notes[product].rules))
@@ -117,24 +117,6 @@ def _breadth_first(node: Node) -> Iterable[Node]:
         seen.update(current.inputs)
 
 
-def without_casts(outputs: Sequence[Node]) -> dict[Node, Node]:
-    """Map each node that the outputs need to its value over the reals."""
-    real: dict[Node, Node] = {}
-    for node in ir.topological(outputs):
-        operands = [real[x] for x in node.inputs]
-        if not node.dtype.is_floating_point:
-            real[node] = ir.rebuild(node, operands)
-        elif node.op == "cast":
-            real[node] = ir.cast(operands[0], REAL)
-        elif node.op == "matmul":
-            real[node] = ir.matmul(*operands)
-        elif node.inputs:
-            real[node] = ir.rebuild(node, operands)
-        else:
-            real[node] = Node(node.op, (), node.attrs, node.shape, REAL)
-    return real
-
-
 def over_the_reals(graph: Graph) -> Derivation:
     """Start a derivation. The dtypes that the casts stood for go into the notes."""
     real, notes = without_casts(graph.inputs + graph.outputs), Notes()
@@ -145,8 +127,9 @@ def over_the_reals(graph: Graph) -> Derivation:
         if node.inputs and node.op != "matmul" and casts and len(casts) == len(users[node]):
             # What is only ever used after rounding need not be kept more exactly.
             dtype = min(dtype, widest(casts), key=lambda x: x.itemsize)
-        dtype = dtype if dtype.is_floating_point and node.dtype.is_floating_point else node.dtype
-        notes.add(value, Note(graph.names.get(node, ""), graph.origins.get(node, ""), dtype))
+        dtype = dtype if node.dtype.is_floating_point else node.dtype
+        name = graph.names.get(node, node.attrs[0] if node.op == "input" else "")
+        notes.add(value, Note(name, graph.origins.get(node, ""), dtype))
     return Derivation(tuple(real[node] for node in graph.outputs), notes)
 
 

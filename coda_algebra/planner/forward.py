@@ -8,18 +8,18 @@ from collections.abc import Callable, Container
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.planner.derivation import Derivation, Rewriter
+from coda_algebra.planner.heads import widens
 from coda_algebra.planner.steps import is_row_statistic, viewed
 from coda_algebra.planner.timing import Levels, has_many_tokens, since_last_gemms
-from coda_algebra.planner.token_axes import in_row_form
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
 
 def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
-    program = in_row_form(program).exhaust(lambda _: broadcasts_last).exhaust(slices_first)
+    program = program.exhaust(lambda _: broadcasts_last).exhaust(slices_first)
     program = program.exhaust(_earlier_reductions)
-    return program.exhaust(_delayed_scales).exhaust(slices_first).exhaust(chains)
+    return program.exhaust(_delayed_scales).exhaust(slices_first).exhaust(_rows_first).exhaust(chains)
 
 
 def broadcasts_last(node: Node, rebuilt: Node) -> Rewrite | None:
@@ -51,6 +51,20 @@ def slices_first(program: Derivation, *, through_gemms: bool = False) -> Rewrite
             return None
         overlap = any(a < d and c < b for a, b in spans for c, d in spans if (a, b) != (c, d))
         return None if overlap else layout.slice_through_gemm(rebuilt)
+
+    return rewrite
+
+
+def _rows_first(program: Derivation) -> Rewriter:
+    """Rows that are dropped after a widening GEMM, as when logits are shifted, are dropped first."""
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        source = node
+        while source.op in ("reshape", "slice") and len(program.users[source.inputs[0]]) == 1:
+            source = source.inputs[0]
+        if source is node or not any(x.op == "matmul" and widens(x) for x in since_last_gemms(source)):
+            return None
+        return layout.rows_through_op(rebuilt) if source is viewed(node) else None
 
     return rewrite
 

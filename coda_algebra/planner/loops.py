@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+import torch
+
+from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.ir.build import make
 from coda_algebra.planner.roles import in_rows
 from coda_algebra.planner.steps import VIEWS, Loop, Step, is_column_statistic, viewed
 
@@ -87,3 +92,48 @@ def _keeps_rows(node: Node, per_row: Collection[Node]) -> bool:
             return False
         node = node.inputs[0]
     return True
+
+
+def skipping_dead_rows(loop: Loop) -> tuple[Step | Loop, ...]:
+    """If a flag of each row can make all its results zero, compute it first, for the loop to use."""
+    rows = loop.sliced[0].shape[0]
+    for flag in (x for step in loop.steps for x in step.body):
+        if flag.dtype != torch.bool or flag.shape != (rows, 1):
+            continue
+        cone = ir.topological([flag], stop=loop.sliced)
+        given = tuple(node for node in cone if node in loop.sliced)
+        if all(node in given or node.op == "const" or ir.is_elementwise(node.op) for node in cone):
+            for live in (flag, ir.logical_not(flag)):
+                stored = make("cast", [live], dtype=torch.bool)  # the loop computes its own flag
+                if vanish(loop, stored):
+                    return Step("merge", given, (stored,)), replace(loop, live=stored)
+    return (loop,)
+
+
+def vanish(loop: Loop, live: Node) -> bool:
+    """Whether a row adds exactly zero to every result of the loop, if `live` is false there."""
+    truth = {live: False}
+    while live.op in ("cast", "not") and live.inputs[0].dtype == torch.bool:
+        truth[live.inputs[0]] = truth[live] ^ (live.op == "not")
+        live = live.inputs[0]
+    results = loop.stacked + loop.summed
+    made = {node for step in loop.steps for node in step.body}
+    outside = {x for step in loop.steps for x in step.inputs if viewed(x, made) not in made}
+    zeros = {node for node, value in truth.items() if not value}
+    for node in ir.topological(results, stop=outside):
+        zero = [x in zeros for x in node.inputs]
+        if node in outside:
+            continue
+        if node.op == "where":
+            cases = {True: zero[1], False: zero[2], None: zero[1] and zero[2]}
+            vanishes = cases[truth.get(node.inputs[0])]
+        elif node.op in ("mul", "matmul", "and"):
+            vanishes = any(zero)
+        elif node.op in ("const", "not"):
+            vanishes = node.attrs == (0,) or (node.op == "not" and truth.get(node.inputs[0], False))
+        else:
+            vanishes = node.op in ("add", "neg", "cast", "sum", "cat", *VIEWS) and all(zero)
+        if vanishes:
+            zeros.add(node)
+            truth |= {node: False} if node.dtype == torch.bool else {}
+    return zeros.issuperset(results)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from coda_algebra.rules import Rule
+from coda_algebra.rules import Declared, Rule
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,7 @@ class Options:
     """The most that one chunk of a head's result should take."""
     kept_head_bytes: int = 1 << 30
     """Under a per-token loss, a head's result above this size is recomputed instead of saved."""
+    declared: tuple[Declared, ...] = ()
+    """Users' rules to try. Without options, `plan_region` tries all that are in force."""
     excluded: frozenset[Rule] = frozenset()
     """Rules not to apply."""

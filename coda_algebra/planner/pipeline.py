@@ -11,14 +11,16 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner import backward, forward, heads
+from coda_algebra.planner import backward, choices, dataflow, forward, heads
 from coda_algebra.planner.costs import elements
-from coda_algebra.planner.derivation import Derivation, Note, over_the_reals, without_casts
+from coda_algebra.planner.derivation import Derivation, Note, over_the_reals
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.region import History, IndexCheck, Region, Schedule
 from coda_algebra.planner.scheduling import Signature, schedule
 from coda_algebra.planner.steps import Pass, Step
-from coda_algebra.rules import RULES
+from coda_algebra.planner.token_axes import in_row_form
+from coda_algebra.rules import RULES, declared_rules
+from coda_algebra.rules.reals import without_casts
 from coda_algebra.rules.row_shift import SHIFTED_SQUARES
 
 _ROUNDINGS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -27,7 +29,7 @@ _ROUNDINGS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 def plan_region(region: Region, options: Options | None = None) -> Schedule:
     """Return the schedule of a region. Equal regions get the same object."""
-    return _planned(region, options or Options())
+    return _planned(region, options or Options(declared=declared_rules()))
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,10 +46,24 @@ def _planned(region: Region, options: Options) -> Schedule:
 
 
 def fused(region: Region, options: Options) -> Schedule:
+    """The best schedule found. Unlike `plan_region`, it raises if the planner is at fault."""
+    half = torch.float16 in _dtypes(region)
+    excluded = options.excluded | {rule for rule in RULES if rule.needs_range and half}
+    program = in_row_form(replace(over_the_reals(region.graph), excluded=excluded))
+
+    def using(sites: list[choices.Site]) -> Schedule:
+        start = in_row_form(choices.applied(program, sites)) if sites else program
+        return _scheduled(region, start, options)
+
+    best = choices.cheapest(choices.sites(program, options.declared), using)
+    if fault := next(dataflow.faults(best), None):
+        raise RuntimeError(fault)
+    return best
+
+
+def _scheduled(region: Region, program: Derivation, options: Options) -> Schedule:
     """Rewrite the forward, derive the backward, and assign the ops of both to steps."""
     graph, half = region.graph, torch.float16 in _dtypes(region)
-    excluded = options.excluded | {rule for rule in RULES if rule.needs_range and half}
-    program = replace(over_the_reals(graph), excluded=excluded)
     program, picked = forward.picks(forward.reparameterize(program))
 
     cotangents = _cotangents(region, program)
@@ -122,8 +138,8 @@ def _cotangents(region: Region, program: Derivation) -> dict[int, Node]:
 def _request(region: Region, program: Derivation, cotangents: Mapping[int, Node]) -> backward.Request:
     real = without_casts(list(cotangents.values()))
     for i, node in cotangents.items():
-        name = region.graph.names.get(region.graph.outputs[i])
-        program.notes[real[node]] = Note(name=f"d{name}_out" if name else "", dtype=node.dtype)
+        name = region.graph.names.get(region.graph.outputs[i], f"out{i}")
+        program.notes[real[node]] = Note(name=f"grad_{name}", dtype=node.dtype)
     seeds = (real[cotangents[i]] if i in cotangents else None for i in range(len(program.outputs)))
     return backward.Request(tuple(seeds), _trained(region))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from coda_algebra.planner import report
 from coda_algebra.planner.region import Schedule, Unfused
-
-if TYPE_CHECKING:
-    from coda_algebra.proofs import Verdict
+from coda_algebra.planner.verification import verify_schedules
+from coda_algebra.proofs import Verdict
 
 _SCREENFUL = 100
 
@@ -46,8 +45,6 @@ class Plan:
 
     def verify(self) -> Verdict:
         """Decide whether the steps compute the traced program and its gradients, over the reals."""
-        from coda_algebra.planner.verification import verify_schedules
-
         return verify_schedules(self.schedules)
 
     def source(self) -> str:

@@ -20,11 +20,9 @@ from coda_algebra.planner.steps import (
     viewed,
 )
 from coda_algebra.planner.timing import has_many_tokens
+from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules.matching import is_row_vector, width
 from coda_algebra.rules.row_form import is_constant
-
-GROUP = 256
-"""The most columns that may have to stay together: every tile holds whole groups."""
 
 
 class Role(enum.Enum):
@@ -73,7 +71,7 @@ def role_of(node: Node) -> Role:
     if not shaped:
         return Role.FOREIGN
     if node.op == "cat" and node.attrs[0]:
-        if _group(node, node.attrs[0]) <= GROUP:
+        if _group(node, node.attrs[0]) <= MAX_GROUP:
             return Role.LOCAL
         return Role.JOIN if node.attrs[0] == 1 else Role.FOREIGN
     if is_row_statistic(node):
@@ -82,7 +80,7 @@ def role_of(node: Node) -> Role:
         leading = math.prod(node.shape[: max(node.attrs[0])]) == 1
         return Role.COLUMN_STATISTIC if leading else Role.FOREIGN
     if node.op in ("sum", "max") and (first := min(node.attrs[0])):
-        return Role.LOCAL if _group(node.inputs[0], first) <= GROUP else Role.FOREIGN
+        return Role.LOCAL if _group(node.inputs[0], first) <= MAX_GROUP else Role.FOREIGN
     return Role.LOCAL if ir.is_elementwise(node.op) else Role.FOREIGN
 
 
@@ -96,7 +94,7 @@ def _moves_locally(node: Node, shaped: bool) -> bool:
         return node.op == "expand" or node.shape[0] == x.shape[0]
     axis, _, _, step = node.attrs
     periodic = axis and node.shape[axis] * step == x.shape[axis] and step > 1
-    return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= GROUP
+    return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= MAX_GROUP
 
 
 def why_foreign(node: Node) -> str:
@@ -111,7 +109,7 @@ def why_foreign(node: Node) -> str:
         return "its width varies, or it is not laid out by token; ops on fixed-width rows fuse"
     if 0 in (node.attrs[0] if node.op in ("sum", "max") else node.attrs[:1]):
         return "it mixes rows; of such ops, only a sum over all tokens fuses"
-    return f"it mixes columns further apart than {GROUP}; whole rows and narrower groups fuse"
+    return f"it mixes columns further apart than {MAX_GROUP}; whole rows and narrower groups fuse"
 
 
 class Roles:
@@ -218,7 +216,7 @@ class Roles:
         if not (node.op == "expand" or ir.is_elementwise(node.op)) or x.shape == node.shape:
             return False
         first = next(axis for axis, size in enumerate(x.shape) if size != node.shape[axis])
-        return not (first and x in self.per_group and _group(node, first) <= GROUP)
+        return not (first and x in self.per_group and _group(node, first) <= MAX_GROUP)
 
     def _precision(self, node: Node) -> torch.dtype:
         """As the user's program holds it; failing that, as the tiles that it is made of."""

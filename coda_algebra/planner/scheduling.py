@@ -14,13 +14,13 @@ from coda_algebra.planner import heads, targets
 from coda_algebra.planner.assembly import Assembly, saved_values
 from coda_algebra.planner.costs import elements
 from coda_algebra.planner.derivation import Derivation
-from coda_algebra.planner.loops import as_loop
+from coda_algebra.planner.loops import as_loop, skipping_dead_rows
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.placement import Placement, Record, Target
 from coda_algebra.planner.roles import STATISTICS, Role, Roles, role_of
 from coda_algebra.planner.steps import Loop, Pass, Step, running_max, viewed
 from coda_algebra.planner.storage import choose_storage
-from coda_algebra.rules.matching import width
+from coda_algebra.rules.matching import is_row_vector, width
 
 WIDE_ROW = 16384
 """Wider rows have too many partials for every reader to merge them again."""
@@ -110,9 +110,17 @@ def _phase(nodes: list[Node], looped: Sequence[Node]) -> _Phase:
 
 
 def _leaving(phase: _Phase, roles: Roles) -> list[Target]:
-    """The products that a loop makes of its wide values. Those over its rows add up in float32."""
+    """Each row's loss, and the products of the wide values. Those over rows add up in float32."""
     wide, leaving = heads.wide_values(phase.heads, phase.nodes), []
+    after = heads.descendants(phase.heads, phase.nodes)
     for node in phase.nodes if wide else ():
+        if roles.role[node] is Role.COLUMN_STATISTIC and node not in phase.body:
+            (loss,) = node.inputs
+            needed = after.intersection(ir.topological([loss]))
+            if needed and is_row_vector(loss) and roles.role[loss] is Role.LOCAL:
+                if all(x in phase.body or roles.role[x] is Role.LOCAL for x in needed):
+                    phase.body.update(needed)
+                    leaving.append(Target(loss, roles.precision[loss]))
         if roles.role[node] is Role.ACCUMULATOR and node not in wide:
             products = roles.products(node)
             if any(x in wide for product in products for x in product.inputs):
@@ -193,7 +201,7 @@ def _with_loop(
     later = {viewed(x, made) for x in (*outputs, *(x for step in rest for x in step.inputs))}
     chunk = options.loop_rows or _chunk_rows(head, inside[0], sizes, options)
     loop = None if isinstance(rows, int) and rows <= chunk else as_loop(inside, rows, chunk, later)
-    return tuple(steps) if loop is None else (*steps[:start], loop, *rest)
+    return tuple(steps) if loop is None else (*steps[:start], *skipping_dead_rows(loop), *rest)
 
 
 def _chunk_rows(head: Node, first: Step, sizes: Sizes, options: Options) -> int:

@@ -1,14 +1,15 @@
 """The rewrites that the planner may apply. Each is data, and is proved before its first use."""
 
 from coda_algebra.rules import layout, reductions, row_form, row_scale, row_shift
-from coda_algebra.rules.rule import Identity, Law, Rewrite, Rule
+from coda_algebra.rules.declared import Declared, RuleError, declared_rules, rule
+from coda_algebra.rules.kinds import Identity, Law, Rewrite, Rule
 
 RULES: tuple[Rule, ...] = tuple(
     dict.fromkeys(
-        rule
+        value
         for module in (row_scale, reductions, row_shift, layout, row_form)
-        for rule in vars(module).values()
-        if isinstance(rule, Rule)
+        for value in vars(module).values()
+        if isinstance(value, Rule)
     )
 )
 
@@ -27,4 +28,7 @@ ROUTINE = frozenset(
 )
 """Rules so common that a printed plan does not list them."""
 
-__all__ = ["ROUTINE", "RULES", "Identity", "Law", "Rewrite", "Rule"]
+__all__ = [
+    "ROUTINE", "RULES", "Declared", "Identity", "Law", "Rewrite", "Rule", "RuleError",
+    "declared_rules", "rule",
+]  # fmt: skip

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.rules.rule import Identity, law, variable
+from coda_algebra.rules.kinds import Identity, law, variable
 
 
 def _maps(x: Node, y: Node) -> list[Node]:
@@ -54,6 +54,39 @@ def slice_through_gemm(node: Node) -> Node | None:
         return None
     x, w = node.inputs[0].inputs
     return x @ ir.slice(w, *node.attrs)
+
+
+def _fewer_rows() -> list[Node]:
+    x, sequence = variable("x", "B*S+B K"), ir.symbol("S") + 1
+    results = [x @ variable("w", "K N"), *_maps(x, variable("r", "B*S+B 1"))]
+    batches = [ir.reshape(y, ("B", sequence, y.shape[1])) for y in results]
+    return [ir.reshape(ir.slice(y, 1, 0, "S"), (-1, y.shape[2])) for y in batches]
+
+
+@law("rows before an op", _fewer_rows)
+def rows_through_op(node: Node) -> Node | None:
+    """Rows that are sliced away afterwards are never computed."""
+    views, source = [], node
+    while source.op in ("reshape", "slice"):
+        views.append(source)
+        source = source.inputs[0]
+    slices = [view for view in views if view.op == "slice"]
+    if not slices or node.rank != 2 or source.rank != 2:
+        return None
+    if any(view.shape[-1:] != source.shape[1:] or view.rank < 2 for view in views):
+        return None
+
+    def selected(x: Node) -> Node:
+        for view in reversed(views) if x.shape[:1] == source.shape[:1] else ():
+            shape = (*view.shape[:-1], x.shape[-1])
+            x = ir.reshape(x, shape) if view.op == "reshape" else ir.slice(x, *view.attrs)
+        return x
+
+    if source.op == "matmul":
+        return selected(source.inputs[0]) @ source.inputs[1]
+    if ir.is_elementwise(source.op):
+        return ir.rebuild(source, [selected(x) for x in source.inputs])
+    return None
 
 
 def _transposed_values() -> list[Node]:

@@ -9,7 +9,7 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.rules.matching import is_row_vector, row_sum, width
-from coda_algebra.rules.rule import Identity, law, variable
+from coda_algebra.rules.kinds import Identity, law, variable
 
 
 def _per_tile(reduce: Callable[[Node], Node], x: Node) -> Node:
@@ -58,6 +58,12 @@ BLOCK_LOGSUMEXP = Identity(
     after=lambda x: _sum(_per_tile(_sum_exp, x) * ir.exp(_per_tile(_max, x) - _max(x))),
     shapes=_TILED,
 )
+
+
+def splitting(reduction: Node, running: bool) -> Identity:
+    """The rule by which a reduction's partials merge. With `running`, it is a sum of exponentials."""
+    return BLOCK_LOGSUMEXP if running else PARTIAL_MAXIMA if reduction.op == "max" else PARTIAL_SUMS
+
 
 JOINED_SUMS = Identity(
     name="joined sums",

@@ -8,7 +8,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Shape
-from coda_algebra.rules.rule import law, variable
+from coda_algebra.rules.kinds import law, variable
 
 
 class Layout(NamedTuple):
@@ -81,17 +81,18 @@ def row_form(node: Node, layout: Layout, source: Layout | None = None) -> Node |
         reduced, rows = {position.get(axis, 0) for axis in axes}, to_rows(x, layout, x.shape)
         first = {"first": True} if "first" in node.attrs else {}
         return from_rows(getattr(ir, node.op)(rows, reduced, **first), layout, shape)
+    axis = position.get(node.attrs[0], 0) if node.op in ("cat", "slice", "gather") else -1
+    if not axis:
+        return None  # it mixes rows
     operands = [to_rows(x, layout, shape) for x in node.inputs]
     if ir.is_elementwise(node.op):
         result = ir.rebuild(node, operands)
     elif node.op == "expand":
         result = ir.expand(operands[0], target)
-    elif (axis := position.get(node.attrs[0])) is None:
-        return None
     elif node.op == "cat":
         result = ir.cat(operands, axis)
     elif node.op == "slice":
         result = ir.slice(operands[0], axis, *node.attrs[1:])
     else:
-        result = ir.gather(*operands, axis)  # type: ignore[call-arg, arg-type]
+        result = ir.gather(operands[0], operands[1], axis)
     return from_rows(result, layout, shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.rules.matching import is_row_vector, row_sum
-from coda_algebra.rules.rule import Identity, law, variable
+from coda_algebra.rules.kinds import Identity, law, variable
 
 ROW_SCALE = Identity(
     name="row-scale commutation",

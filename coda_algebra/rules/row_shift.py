@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from coda_algebra import ir
 from coda_algebra.rules.matching import row_sum, width
-from coda_algebra.rules.rule import Identity
+from coda_algebra.rules.kinds import Identity
 
 _SHIFTED = {"x": "M K", "t": "M 1"}
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.rules.matching import Bindings, matches
-
-if TYPE_CHECKING:
-    from coda_algebra.proofs import Verdict
-
-REAL = torch.float64
-"""The one float dtype of rules and of the graphs that they rewrite. It stands for the reals."""
+from coda_algebra.proofs import Verdict
+from coda_algebra.proofs.specs import parse_size
+from coda_algebra.rules.instances import prove_where_defined
+from coda_algebra.rules.matching import Bindings, by_rows, matches, pointwise
+from coda_algebra.rules.reals import REAL
 
 
 class Rewrite(NamedTuple):
@@ -45,12 +43,14 @@ class Rule:
     @functools.cached_property
     def verdict(self) -> Verdict:
         """The proof of all the statements."""
-        from coda_algebra import proofs
-
-        return proofs.prove_equal(*zip(*self.statements, strict=True))
+        # Two statements may use one name for variables of different shapes.
+        verdicts = [prove_where_defined([left], [right]) for left, right in self.statements]
+        conditions = dict.fromkeys(x for verdict in verdicts for x in verdict.conditions)
+        failed = next((verdict for verdict in verdicts if not verdict), None)
+        return replace(verdicts[0], conditions=tuple(conditions)) if failed is None else failed
 
     def _if_proved(self, node: Node, result: Node | None) -> Rewrite | None:
-        if result is None or result is node:
+        if result is None or result is node or not self.verdict:
             return None
         return Rewrite(self, result)
 
@@ -92,7 +92,7 @@ class Identity(Rule):
         if pattern.op != node.op:
             return
         start: Bindings = {self.variables[name]: value for name, value in given.items()}
-        for bindings in matches(pattern, node, start, shaped=self.shapes is not None):
+        for bindings in matches(pattern, node, start, by_rows if self.shapes else pointwise):
             yield {name: bindings[x] for name, x in self.variables.items()}
 
 
@@ -134,10 +134,4 @@ def law(
 
 def variable(name: str, shape: str, dtype: torch.dtype = REAL) -> Node:
     """An input whose shape is written as in `"M 2*H"`."""
-    return ir.input(name, map(_size, shape.split()), dtype)
-
-
-def _size(text: str) -> ir.Size:
-    terms = [term.split("*") for term in text.split("+")]
-    factors = [[int(x) if x.isdigit() else ir.symbol(x) for x in term] for term in terms]
-    return ir.as_size(sum(map(ir.product, factors)))
+    return ir.input(name, map(parse_size, shape.split()), dtype)
