@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ from coda_algebra.capture.unfused import describe
 from coda_algebra.capture.values import example, hint, op_name, shape_of, storages, tensors
 from coda_algebra.planner import Region, Unfused, plan_region
 from coda_algebra.runtime.function import Bound, bind
+from coda_algebra.runtime.gpu import is_hopper
 
 _CHECKPOINT = "tag_activation_checkpoint"
 
@@ -45,7 +47,17 @@ class Fused:
     def prepare(self) -> None:
         """Plan every region and start compiling its kernels, so that all compile side by side."""
         for region, device in self.placed:
+            if not is_hopper(device):
+                _say_not_faster()
             bind(plan_region(region)).executors(device)
+
+
+@functools.cache
+def _say_not_faster() -> None:
+    logging.getLogger("coda_algebra").warning(
+        "coda_algebra: without a Hopper GPU, plans run step by step in PyTorch. "
+        "The results are the same, but it is not faster."
+    )
 
 
 def fuse(module: fx.GraphModule, options: Options) -> Fused:

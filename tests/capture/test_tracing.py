@@ -117,6 +117,13 @@ def test_dynamo_settings_are_left_as_they_were():
     assert torch._dynamo.config.get_config_copy() == before
 
 
+def test_the_reference_executor_is_announced_once(caplog):
+    fusion._say_not_faster.cache_clear()
+    for tokens in (5, 6):
+        ca.compile(block)(*operands(tokens))
+    assert caplog.text.count("not faster") == 1
+
+
 def test_nothing_of_a_call_is_kept_alive():
     fast, args = ca.compile(block), operands(5)
     out = fast(*args)

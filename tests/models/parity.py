@@ -54,12 +54,15 @@ def left_to_torch(plan, direction="forward"):
     return [op for step in steps(plan, direction, "torch") for op in step["ops"]]
 
 
+def watching_regions():
+    """A context whose `call_count` is the number of fused regions that have run forward."""
+    return mock.patch.object(Bound, "forward", autospec=True, side_effect=Bound.forward)
+
+
 def regions_run(function, *args, **kwargs):
-    """Count the fused regions that one call runs."""
-    with mock.patch.object(Bound, "forward", autospec=True, side_effect=Bound.forward) as forward:
-        with fused():
-            ca.compile(function)(*args, **kwargs)
-        return forward.call_count
+    with fused(), watching_regions() as regions:
+        ca.compile(function)(*args, **kwargs)
+    return regions.call_count
 
 
 def results(target, args, kwargs, pick=lambda out: out):

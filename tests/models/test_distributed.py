@@ -38,15 +38,16 @@ def whole(tensor):
 def compare(model, reference, device):
     """Check two steps of a parallel model against the mean gradient of eager copies."""
     from models import zoo
-    from models.parity import error, fused
+    from models.parity import error, fused, watching_regions
 
     tolerance = 1e-4 if device == "cpu" else 0.05
     for _ in range(2):
         batch = zoo.batch(device)
         model.zero_grad()
         reference.zero_grad()
-        with fused(device):
+        with fused(device), watching_regions() as regions:
             got, expected = model(**batch), reference(**batch)
+            assert regions.call_count > reference.config.num_hidden_layers
             assert error(got.logits.detach(), expected.logits.detach()) < tolerance
             got.loss.backward()
         expected.loss.backward()

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import pickle
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from models import zoo
 from models.parity import assert_as_accurate, assert_matches, fused, regions_run, results, steps
 
 import coda_algebra as ca
+from coda_algebra.runtime.function import Bound
 
 
 def check(model, device, fast=None, pick=zoo.loss, **batch):
@@ -224,3 +227,24 @@ def test_a_copy_has_its_own_weights(duplicate):
     expected = model(x)
     torch.nn.init.zeros_(model.weight)
     torch.testing.assert_close(other(x), expected)
+
+
+def test_gradients_are_released_layer_by_layer():
+    model, events = zoo.language_model(num_hidden_layers=3), []
+    for i, layer in enumerate(model.model.layers):
+        layer.mlp.down_proj.weight.register_post_accumulate_grad_hook(
+            lambda _, i=i: events.append(i)
+        )
+    loss = ca.compile(model)(**zoo.batch()).loss
+    backward = Bound.backward
+    with mock.patch.object(Bound, "backward", lambda *a: events.append("region") or backward(*a)):
+        loss.backward()
+    assert events == ["region", 2, "region", 1, "region", 0, "region"]
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    scope = {}
+    with fused():
+        exec(page.split("```python")[1].split("```")[0], scope)
+    assert all(parameter.grad.any() for parameter in scope["model"].parameters())
