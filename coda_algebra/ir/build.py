@@ -28,6 +28,8 @@ from coda_algebra.ir.sizes import (
 
 Axes = int | Iterable[int] | None
 
+_MAX_FOLDED_POWER = 64
+
 
 def make(
     op: str,
@@ -178,7 +180,7 @@ def pow(x: Operand, exponent: Any) -> Node:
     node = as_node(x) if natural else _floating(x)
     if power == 1:
         return node
-    if _foldable(node):
+    if _foldable(node) and -_MAX_FOLDED_POWER <= power <= _MAX_FOLDED_POWER:
         value = node.attrs[0]
         if isinstance(value, Fraction) and power.denominator == 1 and (value or natural):
             return const(value**power.numerator, node.dtype)

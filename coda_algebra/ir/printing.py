@@ -25,18 +25,33 @@ class _Text(NamedTuple):
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
-def formula(node: Node, names: Mapping[Node, str] | None = None, *, define: bool = False) -> str:
+def formula(
+    node: Node,
+    names: Mapping[Node, str] | None = None,
+    *,
+    define: bool = False,
+    terse: bool = False,
+) -> str:
     """Return `node` as an infix formula, in which the nodes in `names` appear by name.
 
     With `define`, `node` itself is written out even if it has a name. A subformula of more than
-    2,000 characters is shown as `...`.
+    2,000 characters is shown as `...`. `terse` leaves out `detach` and axes of size 1.
     """
     names = names or {}
     texts: dict[Node, _Text] = {}
+
+    def render(part: Node) -> _Text:
+        return texts[part.inputs[0]] if terse and _is_slight(part) else _render(part, texts, names)
+
     for part in topological(node.inputs, stop=names):
-        text = _Text(names[part]) if part in names else _render(part, texts, names)
+        text = _Text(names[part]) if part in names else render(part)
         texts[part] = text if len(text.text) <= _MAX_LENGTH else _Text("...")
-    return names[node] if node in names and not define else _render(node, texts, names).text
+    return names[node] if node in names and not define else render(node).text
+
+
+def _is_slight(node: Node) -> bool:
+    proper = ([size for size in x.shape if size != 1] for x in (node, *node.inputs))
+    return node.op == "detach" or (node.op == "reshape" and next(proper) == next(proper))
 
 
 def _render(node: Node, texts: Mapping[Node, _Text], names: Mapping[Node, str]) -> _Text:

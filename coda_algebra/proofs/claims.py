@@ -16,6 +16,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, ShapeError
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
+from coda_algebra.proofs.derivation import distinct_names
 from coda_algebra.proofs.equality import TIME_LIMIT, shape_mismatch
 from coda_algebra.proofs.floats import measure_floats
 from coda_algebra.proofs.programs import Function, Program, explained
@@ -118,7 +119,7 @@ class _Claim:
             return found
 
         def attempt(share: float) -> Verdict:
-            now, names = time.monotonic(), {**graphs[0].names, **graphs[1].names}
+            now, names = time.monotonic(), distinct_names(graphs)
             return prove(
                 lefts, rights, signature.domains, now + share * (self.deadline - now), names
             )
@@ -130,8 +131,9 @@ class _Claim:
             return found
         if not verdict:
             refuter.deadline -= hurried * (self.deadline - time.monotonic()) / 2
-            if (found := refuter.thoroughly()) is not None:
-                return found
+            for search in (refuter.at_full_size, refuter.thoroughly):
+                if (found := search()) is not None:
+                    return found
             verdict = attempt(1) if hurried else verdict
         return self.cross_checked(verdict, refuter, graphs) if verdict else verdict
 

@@ -1,8 +1,9 @@
 """Signs and conditions, found on the graph before anything can cancel.
 
-A division, root or log whose operand is not known to lie in its domain gives a condition. Where
-its value always reaches an output, the condition may be assumed. Where a `where` may discard the
-value, the program is defined even if the op is not, so the op is first made total.
+A division, root or log whose operand is not known to lie in its domain gives a condition. An output
+element that needs an undefined value is itself undefined, and no claim is made about it. But a
+`where` may discard the value, leaving the element defined, so under one the op is first made total.
+A condition is never used as a fact, since it binds only the elements that depend on it.
 """
 
 from __future__ import annotations
@@ -60,18 +61,24 @@ def required_sign(node: Node) -> Sign:
     return _DOMAINS[domain] if domain else signs.ANY
 
 
-def infer_signs(
-    order: Sequence[Node], domains: Mapping[str, Domain], assumed: Mapping[Node, Sign] | None = None
-) -> dict[Node, Sign]:
+def unproven(nodes: Iterable[Node], sign: Mapping[Node, Sign]) -> list[Node]:
+    """The nodes whose operand is not known to lie in their domain."""
+    return [node for node in nodes if node.inputs and sign[node.inputs[0]] - required_sign(node)]
+
+
+def infer_signs(order: Iterable[Node], domains: Mapping[str, Domain]) -> dict[Node, Sign]:
     """The signs that each node's elements may have, wherever they are defined."""
     sign: dict[Node, Sign] = {}
+    _extend(sign, order, domains)
+    return sign
+
+
+def _extend(sign: dict[Node, Sign], order: Iterable[Node], domains: Mapping[str, Domain]) -> None:
     for node in order:
         if node.op == "input" and node.attrs[0] in domains:
-            found = domains[node.attrs[0]].sign
-        else:
-            found = _sign(node, [sign[x] for x in node.inputs], sign)
-        sign[node] = found & (assumed or {}).get(node, signs.ANY) or found
-    return sign
+            sign[node] = domains[node.attrs[0]].sign
+        elif node not in sign:
+            sign[node] = _sign(node, [sign[x] for x in node.inputs], sign)
 
 
 def _sign_of_constant(value: object) -> Sign:
@@ -133,64 +140,57 @@ class Condition(NamedTuple):
 
     operand: Node
     required: Sign
-    everywhere: bool
-    """Otherwise only at the elements whose results are used."""
+    guarded: bool
+    """Whether that is so only at the elements that a `where` selects."""
 
 
 class Prepared(NamedTuple):
-    """Graphs in which every element that the normal form will ask for is defined."""
+    """Graphs in which every value that a defined output element asks for is defined."""
 
     roots: tuple[Node, ...]
     sign: dict[Node, Sign]
     conditions: list[Condition]
-    wholly_defined: bool
-    """Whether the elements that no output needs are defined too."""
+    partial: frozenset[Node]
+    """The nodes that may have undefined elements. Their signs say nothing about their operands."""
 
 
-def _reach(roots: Sequence[Node], order: Sequence[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes all of whose elements reach a root, and those that a choice may discard."""
-    covered, guarded, picked = set(roots), set(), set()
+def _guarded(order: Sequence[Node]) -> set[Node]:
+    """The nodes whose values a choice may discard: a `where`, or a gather from a `cat`."""
+    guarded, picked = set(), set()
     for node in reversed(order):
         for which, operand in enumerate(node.inputs):
-            selects = node.op in ("where", "slice", "gather", "opaque") or node.dtype == torch.bool
-            if node in covered and not selects and 0 not in node.shape:
-                covered.add(operand)
             if node in picked or node.op == "gather":
                 picked.add(operand)
             chosen = (node.op == "where" and which) or (node.op == "cat" and node in picked)
             if node in guarded or chosen:
                 guarded.add(operand)
-    return covered, guarded
+    return guarded
 
 
 def prepare(roots: Sequence[Node], domains: Mapping[str, Domain]) -> Prepared:
     """Collect the conditions of graphs over the reals, and make guarded partial ops total."""
     order = ir.topological(roots)
-    sign = infer_signs(order, domains)
-    covered, guarded = _reach(roots, order)
-    partial = [node for node in order if node.inputs and sign[node.inputs[0]] - required_sign(node)]
-    strict: dict[Node, Sign] = {}
-    for node in partial:
-        operand = node.inputs[0]
-        if node in covered:
-            strict[operand] = strict.get(operand, signs.ANY) & required_sign(node)
-            if not strict[operand] & sign[operand]:
-                raise GaveUp(f"{ir.formula(node)} is not defined for any input")
-    sign = infer_signs(order, domains, strict)
-    loose = {node for node in partial if sign[node.inputs[0]] - required_sign(node)}
-    conditions = [Condition(operand, required, True) for operand, required in strict.items()]
+    guarded = _guarded(order)
     new: dict[Node, Node] = {}
+    sign: dict[Node, Sign] = {}
+    conditions: list[Condition] = []
+    partial: set[Node] = set()
     for node in order:
-        operands = [new[x] for x in node.inputs]
-        if node in loose:
-            conditions.append(Condition(node.inputs[0], required_sign(node), False))
+        operands, required = [new[x] for x in node.inputs], required_sign(node)
+        doubtful = bool(operands and sign[operands[0]] - required)
+        if doubtful:
+            conditions.append(Condition(node.inputs[0], required, node in guarded))
             if node in guarded:
-                operands[0] = _into_domain(operands[0], required_sign(node))
+                operands[0] = _into_domain(operands[0], required)
+            elif not sign[operands[0]] & required:
+                raise GaveUp(f"{ir.formula(node)} is not defined for any input")
+        if conditions and node.op == "ne" and len(set(node.inputs)) == 1:
+            raise GaveUp("the program tests for NaN, which is not a real number")
         new[node] = ir.rebuild(node, operands)
-    outputs = tuple(new[root] for root in roots)
-    assumed = {new[x]: required for x, required in strict.items()}
-    sign = infer_signs(ir.topological(outputs), domains, assumed)
-    return Prepared(outputs, sign, conditions, loose <= guarded)
+        _extend(sign, ir.topological([new[node]], sign), domains)
+        if (doubtful and node not in guarded) or not partial.isdisjoint(operands):
+            partial.add(new[node])
+    return Prepared(tuple(new[root] for root in roots), sign, conditions, frozenset(partial))
 
 
 def _into_domain(x: Node, required: Sign) -> Node:

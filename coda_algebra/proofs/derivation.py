@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from coda_algebra import ir
-from coda_algebra.ir import Node
+from coda_algebra.ir import Graph, Node
 from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.factoring import reduced
@@ -22,8 +23,15 @@ _MAX_LENGTH = 200
 
 def brief(node: Node, names: Mapping[Node, str]) -> str:
     """A node as a formula of one line, in the user's names."""
-    text = ir.formula(node, names)
+    text = ir.formula(node, names, terse=True)
     return text if len(text) <= _MAX_LENGTH else text[: _MAX_LENGTH - 3] + "..."
+
+
+def distinct_names(graphs: Sequence[Graph]) -> dict[Node, str]:
+    """The user's names that stand for one value only, in all the graphs."""
+    named = {item for graph in graphs for item in graph.names.items()}
+    uses = Counter([*(name for _, name in named), *(x.attrs[0] for x in graphs[0].inputs)])
+    return {node: name for graph in graphs for node, name in graph.names.items() if uses[name] == 1}
 
 
 def _equation(words: str, index: Index, value: Poly) -> Step:
@@ -60,6 +68,7 @@ def steps(
         for (node, index), value in elements.memo.items()
         if (node in names or node.op in ("matmul", "sum", "max"))
         and node not in (*pair, *elements.unknowns)
+        and any(factor.bound for factor in value.parts)
     }
     for node in list(on_the_way)[-_MAX_INTERMEDIATES:]:
         lines.append(_equation(brief(node, labels), *on_the_way[node]))

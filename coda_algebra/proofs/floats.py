@@ -16,7 +16,7 @@ from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
 from coda_algebra.proofs.derivation import brief
 from coda_algebra.proofs.programs import Function
-from coda_algebra.proofs.sampling import Sample, Sampler, largest_tensor
+from coda_algebra.proofs.sampling import Sample, Sampler, largest_tensor, multiplications
 from coda_algebra.proofs.specs import ClaimError, Signature, at_users_line
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -133,8 +133,7 @@ def _realistic_sizes(
     free = [symbol for symbol in sampler.symbols if str(symbol) not in given]
 
     def too_large() -> bool:
-        products = [(*n.shape, n.inputs[0].shape[-1]) for n in nodes if n.op == "matmul"]
-        work = sum(ir.size_value(ir.product(shape), sizes) for shape in products)
+        work = multiplications(nodes, sizes)
         return work > _DEFAULT_PRODUCTS or largest_tensor(nodes, sizes) > _DEFAULT_ELEMENTS
 
     def priority(symbol: Any) -> float:

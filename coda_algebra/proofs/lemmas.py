@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -56,19 +56,21 @@ class Twins:
         lefts: Sequence[Node],
         rights: Sequence[Node],
         domains: Mapping[str, Domain],
-        by_value: bool,
+        partial: Container[Node],
     ) -> None:
         self.left = dict.fromkeys(ir.topological(lefts))
         self.prints: dict[Node, float] = {}
         self.sorted: defaultdict[object, list[Node]] = defaultdict(list)
         every = ir.topological([*lefts, *rights])
-        if by_value and can_evaluate(every):
+        if can_evaluate(every):
             sampler = Sampler(signature_of(every, domains))
             with contextlib.suppress(RuntimeError, IndexError):
                 sample = sampler.sample(sampler.distinct_sizes(), sampler.scaled(0.5))
                 values = all_values(every, sample).items()
                 prints = ((node, fingerprint(value)) for node, value in values if node.inputs)
                 self.prints = {node: p for node, p in prints if math.isfinite(p) and p}
+        # A twin that may be undefined would bring its conditions to the other side.
+        self.prints = {node: p for node, p in self.prints.items() if node not in partial}
         for node in sorted(
             filter(self.prints.__contains__, self.left), key=self.prints.__getitem__
         ):

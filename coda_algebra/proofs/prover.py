@@ -15,9 +15,14 @@ from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace
 from coda_algebra.proofs.algebra.vanishing import vanishes
-from coda_algebra.proofs.definedness import RELATIONS, infer_signs, over_the_reals, prepare
+from coda_algebra.proofs.definedness import (
+    RELATIONS,
+    Prepared,
+    infer_signs,
+    over_the_reals,
+    prepare,
+)
 from coda_algebra.proofs.readings import readings_among
-from coda_algebra.proofs.signs import Sign
 from coda_algebra.proofs.specs import Domain
 from coda_algebra.proofs.verdict import Step, Verdict
 
@@ -67,10 +72,10 @@ def _prove(
         roots = [value for value, _ in finite] + [mask for _, mask in finite]
         conditions += [f"{derivation.brief(node, names)} is finite" for node in maxima]
     prepared = prepare(roots, domains)
-    for operand, required, everywhere in prepared.conditions:
-        scope = "" if everywhere else ", wherever the result is used"
+    for operand, required, guarded in prepared.conditions:
+        scope = ", wherever the result is selected" if guarded else ""
         conditions.append(f"{derivation.brief(operand, names)} {RELATIONS[required]}{scope}")
-    prover = _Prover(domains, prepared.sign, names, deadline, prepared.wholly_defined)
+    prover = _Prover(domains, prepared, names, deadline)
     steps = prover.all_equal(list(zip(prepared.roots[::2], prepared.roots[1::2], strict=True)))
     for node in prover.unchecked:
         size = node.inputs[0].shape[node.attrs[0]]
@@ -99,13 +104,12 @@ class _Prover:
     def __init__(
         self,
         domains: Mapping[str, Domain],
-        sign: dict[Node, Sign],
+        prepared: Prepared,
         names: Mapping[Node, str],
         deadline: float,
-        use_lemmas: bool,
     ) -> None:
-        self.domains, self.sign, self.names = domains, sign, names
-        self.deadline, self.use_lemmas = deadline, use_lemmas
+        self.domains, self.names, self.deadline = domains, names, deadline
+        self.sign, self.partial = prepared.sign, set(prepared.partial)
         self.unchecked: dict[Node, None] = {}
 
     def share(self, fraction: float) -> float:
@@ -115,7 +119,7 @@ class _Prover:
     def all_equal(self, pairs: list[Pair]) -> list[Step]:
         opaque = any(node.op == "opaque" for node in self.sign)
         deep = _product_depth([node for pair in pairs for node in pair]) > 2 * _SHALLOW
-        if not opaque and not (deep and self.use_lemmas and lemmas.can_evaluate(self.sign)):
+        if not opaque and not (deep and lemmas.can_evaluate(self.sign)):
             try:
                 return self.each_equal(pairs, self.share(0.8))
             except GaveUp:
@@ -136,12 +140,13 @@ class _Prover:
     def with_lemmas(self, pairs: list[Pair]) -> tuple[list[Pair], list[Step]]:
         """Prove intermediate values equal, bottom up, and let the two sides share them."""
         lefts, rights = ([pair[side] for pair in pairs] for side in (0, 1))
-        twins = lemmas.Twins(lefts, rights, self.domains, self.use_lemmas)
+        twins = lemmas.Twins(lefts, rights, self.domains, self.partial)
         new: dict[Node, Node] = {}
         steps = []
         for node in ir.topological(rights):
             current = new[node] = ir.rebuild(node, [new[x] for x in node.inputs])
             self.sign.setdefault(current, self.sign[node])
+            self.partial.update([current] if node in self.partial else [])
             for twin in twins.of(node, current):
                 claims = (
                     zip(twin.inputs, current.inputs, strict=True) if node.op == "opaque" else ()
@@ -174,7 +179,7 @@ class _Prover:
         order = ir.topological(pair, cuts)
         leaves = [node for node in order if node in cuts or node.op in ("input", "opaque")]
         unknowns = ir.name_nodes(leaves, self.names)
-        elements = Elements(unknowns, self.domains, self.sign)
+        elements = Elements(unknowns, self.domains, self.sign, self.partial)
         for _ in range(_REFINEMENTS):
             pieces = elements.side_by_side(*pair)
             rest = next(((r, a - b) for r, (a, b) in pieces if not vanishes(a - b)), None)

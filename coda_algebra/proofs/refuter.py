@@ -19,15 +19,15 @@ from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
-from coda_algebra.ir.tracing.source import quoted
-from coda_algebra.proofs import lemmas, witnesses
-from coda_algebra.proofs.derivation import brief
+from coda_algebra.proofs import witnesses
+from coda_algebra.proofs.parting import where_they_part
 from coda_algebra.proofs.sampling import (
     MAX_ELEMENTS,
     Sample,
     Sampler,
     into_domain,
     largest_tensor,
+    multiplications,
 )
 from coda_algebra.proofs.scalars import Precise, evaluate_scalars
 from coda_algebra.proofs.specs import Domain, Signature
@@ -40,6 +40,11 @@ CLEAR_GAP = 1e-7
 _FAINT_GAP = 1e-12
 _UNCONFIRMED_GAP = 1e-2
 """With no traced program to confirm it, a difference must be far above any rounding."""
+_LARGE_GAP = 1e-5
+_MAX_PRECISE = 30_000
+_MAX_FULL_ELEMENTS = 2**24
+_MAX_FULL_PRODUCTS = 2**30
+_MAX_EDGES = 4
 _EXTREME_SAMPLES = 400
 _SIMPLIFIED_ELEMENTS = 40
 _MAX_PRINTED = 64
@@ -87,7 +92,20 @@ class Refuter:
         """Try zeros, ties, negative numbers and full masks, where conditions tend to fail."""
         if not self.fits(self.sampler.distinct_sizes()):
             return None
-        return self.among(self.sampler.simple() if self.graphs else self.sampler.ordinary())
+        if self.graphs is None:
+            return self.among(self.sampler.ordinary())
+        edges = witnesses.domain_edges(self.nodes, self.signature.domains)[:_MAX_EDGES]
+        crossings = witnesses.across(edges, self.sampler)
+        return self.among(itertools.chain(self.sampler.simple(), crossings))
+
+    def at_full_size(self) -> Verdict | None:
+        """Where fixed sizes are too large to search, try one random input."""
+        sizes = self.sampler.uniform_sizes(2)
+        large = largest_tensor(self.nodes, sizes) > _MAX_FULL_ELEMENTS
+        if self.fits(sizes) or large or multiplications(self.nodes, sizes) > _MAX_FULL_PRODUCTS:
+            return None
+        found = self._first([self.sampler.sample(sizes)])
+        return None if found is None else self._verdict(found)
 
     def thoroughly(self) -> Verdict | None:
         """Try extreme scales, the programs' own constants and thresholds, and z3."""
@@ -100,7 +118,7 @@ class Refuter:
             itertools.chain(
                 itertools.islice(extreme, _EXTREME_SAMPLES // 8),
                 self._at_mentioned_sizes(constants),
-                witnesses.across_thresholds(self.roots, self.sampler),
+                witnesses.across(witnesses.thresholds(self.nodes), self.sampler),
                 itertools.islice(extreme, _EXTREME_SAMPLES),
                 witnesses.from_solver(lefts, rights, self.sampler, self.deadline),
             )
@@ -152,12 +170,19 @@ class Refuter:
                     worst = Difference(sample, gap.item(), output, int(i), a[i].item(), b[i].item())
         return worst
 
+    def _gap(self, sample: Sample) -> float:
+        found = self.compare(sample)
+        return 0.0 if found is None else found.gap
+
     def _is_real(self, found: Difference) -> bool:
         if self.graphs is None:
             again = self.compare(found.sample)
             return found.gap > _UNCONFIRMED_GAP and again is not None and again[1:] == found[1:]
         roots = [graph.outputs[found.output] for graph in self.graphs]
         seen = found.left - found.right
+        sizes = found.sample.sizes
+        if multiplications(self.nodes, sizes) + largest_tensor(self.nodes, sizes) > _MAX_PRECISE:
+            return found.gap > _LARGE_GAP and self._is_steady(roots, found)
         for numbers in (Precise(40, jitter=1e-14), Precise(120)):
             values = found.sample.values.items()
             inputs = {name: [*map(numbers.number, x.flatten().tolist())] for name, x in values}
@@ -171,6 +196,19 @@ class Refuter:
                 return False
         return True
 
+    def _is_steady(self, roots: Sequence[Node], found: Difference) -> bool:
+        """Too large for high precision: rounding error would not survive a nudge of the inputs."""
+        for nudge in (1e-9, -3e-9):
+            values = {
+                name: x * (1 + nudge) if x.is_floating_point() else x
+                for name, x in found.sample.values.items()
+            }
+            both = ir.evaluate(roots, values, found.sample.sizes, dtype=torch.float64)
+            left, right = (float(x.flatten()[found.element]) for x in both)
+            if not math.isclose(left - right, found.left - found.right, rel_tol=1e-2):
+                return False
+        return True
+
     def _simplified(self, found: Difference) -> Difference:
         """Look for smaller sizes and rounder numbers on which the difference stays clear."""
         if self.graphs is None:
@@ -180,8 +218,12 @@ class Refuter:
             return sum(value.numel() for value in sample.values.values())
 
         smaller = (s for s in self.sampler.simple() if size(s) <= size(found.sample))
-        best = self._first(smaller) or found
-        trial, least = best, min(best.gap / 10, 1e-3)
+        least = min(found.gap / 10, 1e-3)
+        best = self._first(s for s in smaller if self._gap(s) > least) or found
+        for symbol in self.sampler.symbols:
+            crops = self.sampler.cropped(best.sample, symbol)
+            best = self._first(s for s in crops if self._gap(s) > least) or best
+        trial = best
         for name, value in best.sample.values.items():
             domain = self.signature.domains.get(name, Domain())
             for change in _roundings(value) if value.is_floating_point() else ():
@@ -204,35 +246,11 @@ class Refuter:
         ]
         given = {name: x for name, x in sample.values.items() if name in self.signature.domains}
         lines += [f"  {name} = {_as_source(value)}" for name, value in given.items()]
-        if self.graphs is not None:
+        if self.graphs is not None and self.fits(sample.sizes):
+            usual = self.sampler.sample(self.sampler.distinct_sizes())
             with contextlib.suppress(RuntimeError, IndexError):
-                lines.append(self._parting(found, *self.graphs))
+                lines.append(where_they_part(*self.graphs, found.output, sample, usual))
         return Verdict("refuted", "\n".join(lines), counterexample=given)
-
-    def _parting(self, found: Difference, left: Graph, right: Graph) -> str:
-        """Name the first value of the right side that the left side has no equal for."""
-        roots = left.outputs[found.output], right.outputs[found.output]
-        order = [ir.topological([root]) for root in roots]
-        ordinary = self.sampler.sample(self.sampler.distinct_sizes())
-        usual, here = (lemmas.all_values(roots, s) for s in (ordinary, found.sample))
-
-        def agree(values: dict[Node, Tensor], a: Node, b: Node) -> bool:
-            x, y = (values[node].flatten().double() for node in (a, b))
-            return x.shape == y.shape and torch.allclose(x, y, 1e-9, 1e-12, equal_nan=True)
-
-        computed = [n for n in order[1] if n.inputs and n.shape and n not in set(order[0])]
-        twins = {n: [m for m in order[0] if agree(usual, m, n)] for n in computed[:200]}
-        # A value that matches on ordinary inputs but not here is where a rare fault enters.
-        rare = (n for n in twins if twins[n] and not any(agree(here, m, n) for m in twins[n]))
-        matched = {node for node in twins if twins[node]}
-        settled = set(ir.topological(matched))
-        unmatched = (n for n in twins if n not in settled and n.op not in _SLIGHT)
-        node = next(itertools.chain(rare, unmatched), roots[1])
-        text = f"they first part at {brief(node, right.names)}, which `before` has no equal of"
-        return text + (f"\n  at {quoted(right.origins[node])}" if node in right.origins else "")
-
-
-_SLIGHT = ("reshape", "permute", "expand", "cast", "detach", "neg")
 
 
 def _roundings(value: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:

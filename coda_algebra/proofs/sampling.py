@@ -19,6 +19,8 @@ from coda_algebra.proofs.specs import IGNORE_INDEX, Domain, Signature
 MAX_ELEMENTS = 100_000
 """The largest tensor that is ever made in the search for a counterexample."""
 
+_MAX_CROPS = 8
+
 Draw = Callable[[Sequence[int]], Tensor]
 
 
@@ -36,6 +38,12 @@ def largest_tensor(nodes: Sequence[Node], sizes: ir.Sizes) -> int:
     """The number of elements in the largest of the nodes."""
     shapes = {node.shape for node in nodes}
     return max((math.prod(ir.size_value(n, sizes) for n in s) for s in shapes), default=0)
+
+
+def multiplications(nodes: Sequence[Node], sizes: ir.Sizes) -> int:
+    """The work of all the matmuls."""
+    shapes = ((*node.shape, node.inputs[0].shape[-1]) for node in nodes if node.op == "matmul")
+    return sum(math.prod(ir.size_value(n, sizes) for n in shape) for shape in shapes)
 
 
 def into_domain(value: Tensor, domain: Domain) -> Tensor:
@@ -89,6 +97,22 @@ class Sampler:
             labels = labels.masked_fill(flags & domain.ignorable, IGNORE_INDEX)
             values[name] = flags if node.dtype == torch.bool else labels.to(node.dtype)
         return Sample(sizes, values)
+
+    def cropped(self, sample: Sample, symbol: Any) -> Iterator[Sample]:
+        """The sample with one position only along the axes of this size, for each position."""
+        nodes, limits = self.signature.nodes, [d.limit for d in self.signature.domains.values()]
+        compound = [size for node in nodes for size in node.shape if size != symbol]
+        if symbol in symbols_in([*compound, *limits]) or sample.sizes[symbol] == 1:
+            return
+        for position in range(min(sample.sizes[symbol], _MAX_CROPS)):
+            values = {}
+            for node in nodes:
+                window = (
+                    slice(position, position + 1) if n == symbol else slice(None)
+                    for n in node.shape
+                )
+                values[node.attrs[0]] = sample.values[node.attrs[0]][tuple(window)].clone()
+            yield Sample(sample.sizes | {symbol: 1}, values)
 
     def ordinary(self) -> Iterator[Sample]:
         """Random normal inputs: at unequal sizes, at size 1, and with each size 1 by itself."""

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -17,6 +17,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.solver import bounded_solver
+from coda_algebra.proofs.definedness import infer_signs, unproven
 from coda_algebra.proofs.sampling import Sample, Sampler, into_domain, largest_tensor
 from coda_algebra.proofs.scalars import Numbers, evaluate_scalars
 from coda_algebra.proofs.specs import Domain
@@ -34,10 +35,19 @@ def constants_in(nodes: Sequence[Node]) -> list[float]:
     return [float(number) for number in dict.fromkeys(numbers)]
 
 
-def across_thresholds(roots: Sequence[Node], sampler: Sampler) -> Iterator[Sample]:
-    """For each comparison, move the inputs by Newton's method until it is met, and passed."""
-    tests = [n for n in ir.topological(roots) if n.op in _THRESHOLDS]
-    margins = [n.inputs[0] - n.inputs[1] for n in tests if n.inputs[0].dtype.is_floating_point]
+def thresholds(nodes: Sequence[Node]) -> list[Node]:
+    """The values whose sign decides a comparison."""
+    tests = [node for node in nodes if node.op in _THRESHOLDS]
+    return [n.inputs[0] - n.inputs[1] for n in tests if n.inputs[0].dtype.is_floating_point]
+
+
+def domain_edges(nodes: Sequence[Node], domains: Mapping[str, Domain]) -> list[Node]:
+    """The values whose sign decides whether a division, root or log is defined."""
+    return [node.inputs[0] for node in unproven(nodes, infer_signs(nodes, domains))]
+
+
+def across(margins: Sequence[Node], sampler: Sampler) -> Iterator[Sample]:
+    """For each margin, move the inputs by Newton's method until it is zero, and then past that."""
     for size, margin in itertools.product((1, 2), dict.fromkeys(margins)):
         start = sampler.sample(sampler.uniform_sizes(size), share=0)
         for overshoot in (1.0, 1.5):

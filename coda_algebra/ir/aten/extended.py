@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,21 +11,22 @@ import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
-from coda_algebra.ir.aten import contractions, indexing, layout, reductions
+from coda_algebra.ir.aten import indexing, layout, reductions
 from coda_algebra.ir.aten.registry import (
     FUSIBLE,
     Unsupported,
     add,
     converted,
     mul,
+    sub,
     translates,
-    where,
 )
 from coda_algebra.ir.autodiff import gradients
+from coda_algebra.ir.constants import exact
 from coda_algebra.ir.graph import substitute
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.shape_rules import with_size
-from coda_algebra.ir.sizes import Size, exact_quotient
+from coda_algebra.ir.sizes import Size
 
 
 def extended(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -85,33 +85,6 @@ def _divide(x: Node, y: Any, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "trunc":
         return b.cast(b.cast(result, torch.int64), b.result_dtype(x, y))
     return result if rounding_mode is None else _floor_divide(x, y)
-
-
-@extended("scaled_dot_product_attention")
-def _attention(
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_mask: Node | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: Any = None,
-    enable_gqa: bool = False,
-) -> Node:
-    if dropout_p:
-        raise Unsupported("dropout is random")
-    if enable_gqa:
-        copies = exact_quotient(query.shape[-3], key.shape[-3])
-        key, value = (FUSIBLE["repeat_interleave.self_int"](x, copies, -3) for x in (key, value))
-    scale = c.rsqrt(b.const(query.shape[-1], query.dtype)) if scale is None else scale
-    scores = contractions.matmul(query, c.transpose(key)) * scale
-    if is_causal:
-        attn_mask = b.le(layout.diagonal_offset(query.shape[-2], key.shape[-2]), 0)
-    elif attn_mask is not None and attn_mask.dtype == torch.bool:
-        raise Unsupported("attention with a mask that may hide a whole row")
-    if attn_mask is not None:
-        scores = where(attn_mask, scores, -math.inf) if is_causal else add(scores, attn_mask)
-    return contractions.matmul(reductions.softmax(scores, -1), value)
 
 
 # ---- The operators that autograd's formulas call ------------------------------------------------
@@ -250,3 +223,30 @@ def _batch_norm(
         variance, mean = FUSIBLE["var_mean"](x, axes, False)
     centred = x - reductions.by_class(mean, x)
     return _per_channel(centred * c.rsqrt(reductions.by_class(variance, x) + rest[1]), weight, bias)
+
+
+def _huber(x: Node, y: Node, reduction: int = 1, delta: Any = 1.0) -> Node:
+    gap = b.abs(sub(x, y))
+    losses = b.where(b.lt(gap, delta), gap**2 / 2, (gap - b.const(delta, x.dtype) / 2) * delta)
+    return reductions.reduced(losses, reduction)
+
+
+_RARER: dict[str, Callable[..., Any]] = {
+    "huber_loss": _huber,
+    "isnan": lambda x: b.ne(x, x),
+    "celu": lambda x, alpha=1.0: FUSIBLE["elu"](x, alpha, 1, 1 / exact(alpha)),
+    "softshrink": lambda x, limit=0.5: c.relu(x - limit) - c.relu(-x - limit),
+    "hardshrink": lambda x, limit=0.5: b.where(b.le(b.abs(x), limit), 0, x),
+    "logit": lambda x: b.log(x / (1 - x)),
+    "atanh": lambda x: b.log((1 + x) / (1 - x)) / 2,
+    "asinh": lambda x: b.log(x + c.sqrt(x**2 + 1)),
+    "count_nonzero": lambda x, dim=None: reductions.total(b.ne(x, 0), dim),
+    "logcumsumexp": lambda x, dim: b.log(_cumsum(b.exp(x), dim)),
+    "std_mean": lambda *args, **kw: (
+        FUSIBLE["std"](*args, **kw),
+        FUSIBLE["var_mean"](*args, **kw)[1],
+    ),
+    "addr": lambda x, u, v, **kw: FUSIBLE["addmv"](x, c.unsqueeze(u, 1), c.unsqueeze(v, 0), **kw),
+}
+for _name, _function in _RARER.items():
+    extended(_name)(_function)

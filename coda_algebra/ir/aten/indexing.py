@@ -199,3 +199,9 @@ def _diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
 
 
 translates("trace", extended=True)(lambda x: b.reshape(b.sum(_diagonal(x)), ()))
+
+
+@translates("diagonal_scatter", extended=True)
+def _diagonal_scatter(x: Node, values: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    written = _diag_embed(c.full(values.shape, True, torch.bool), offset, dim1, dim2)
+    return b.where(written, _diag_embed(values, offset, dim1, dim2), x)

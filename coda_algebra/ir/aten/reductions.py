@@ -10,7 +10,7 @@ import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
-from coda_algebra.ir.aten.layout import chunk
+from coda_algebra.ir.aten.layout import broadcast_tensors, chunk
 from coda_algebra.ir.aten.pointwise import clamp, logaddexp
 from coda_algebra.ir.aten.registry import (
     Unsupported,
@@ -193,7 +193,7 @@ def _layer_norm(
 # ---- Losses -------------------------------------------------------------------------------------
 
 
-def _reduced(losses: Node, reduction: int, count: Any = None) -> Node:
+def reduced(losses: Node, reduction: int, count: Any = None) -> Node:
     """Apply a loss's reduction. A mean divides by `count`, by default the number of losses."""
     if reduction == _NONE:
         return losses
@@ -235,7 +235,7 @@ def _nll_loss_forward(
     losses, _, count = _label_losses(
         lambda labels: -widened(b.gather(x, labels, axis)), x, target, weight, ignore_index
     )
-    loss = _reduced(c.squeeze(losses, axis), reduction, count)
+    loss = reduced(c.squeeze(losses, axis), reduction, count)
     return b.cast(loss, x.dtype), b.cast(count, x.dtype)
 
 
@@ -272,11 +272,11 @@ def _cross_entropy(
             spread = normalizer * c.mean(class_weights, axis) if weight else normalizer
             spread = spread - c.mean(wide * class_weights, axis)
             losses = losses * (1 - smoothing) + b.where(scored, spread, 0) * smoothing
-    return b.cast(_reduced(c.squeeze(losses, axis), reduction, count), x.dtype)
+    return b.cast(reduced(c.squeeze(losses, axis), reduction, count), x.dtype)
 
 
-translates("mse_loss")(lambda x, y, reduction=_MEAN: _reduced(sub(x, y) ** 2, reduction))
-translates("l1_loss")(lambda x, y, reduction=_MEAN: _reduced(b.abs(sub(x, y)), reduction))
+translates("mse_loss")(lambda x, y, reduction=_MEAN: reduced(sub(x, y) ** 2, reduction))
+translates("l1_loss")(lambda x, y, reduction=_MEAN: reduced(b.abs(sub(x, y)), reduction))
 
 
 @translates("binary_cross_entropy_with_logits")
@@ -291,7 +291,7 @@ def _binary_cross_entropy_with_logits(
     if pos_weight is not None:
         positive = positive * (mul(pos_weight - 1, target) + 1)
     losses = (1 - target) * x + positive
-    return _reduced(losses if weight is None else mul(losses, weight), reduction)
+    return reduced(losses if weight is None else mul(losses, weight), reduction)
 
 
 @translates("xlogy special_xlogy")
@@ -302,7 +302,5 @@ def _xlogy(x: Node, y: Node) -> Node:
 
 @translates("cosine_similarity")
 def _cosine_similarity(x: Node, y: Node, dim: int = 1, eps: float = 1e-8) -> Node:
-    if x.shape != y.shape:
-        raise Unsupported("cosine_similarity of operands that broadcast")
-    x, y = (z / clamp(_vector_norm(z, 2, dim, True), eps) for z in (x, y))
+    x, y = (z / clamp(_vector_norm(z, 2, dim, True), eps) for z in broadcast_tensors([x, y]))
     return total(x * y, dim)

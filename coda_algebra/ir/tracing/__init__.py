@@ -31,13 +31,13 @@ from coda_algebra.ir.aten.layout import expand
 from coda_algebra.ir.graph import Graph
 from coda_algebra.ir.node import Node, topological
 from coda_algebra.ir.tracing.source import is_users, position, user_frame
-from coda_algebra.ir.tracing.symbolic import Number, from_torch
+from coda_algebra.ir.tracing.spellings import SPELLINGS
+from coda_algebra.ir.tracing.symbolic import SYMBOLIC, Number, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
 
 UNINITIALIZED = "uninitialized "
 """The start of the names of the extra inputs that stand for the contents of `torch.empty`."""
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _DECOMPOSITIONS = "torch._decomp.decompositions"
@@ -69,7 +69,7 @@ def returned(result: Any) -> list[Any]:
     """The tensors and numbers that a function returned, flattened."""
     leaves = tree_leaves(result)
     for leaf in leaves or [result]:
-        if not isinstance(leaf, (torch.Tensor, int, float, *_SYMBOLIC)):
+        if not isinstance(leaf, (torch.Tensor, int, float, *SYMBOLIC)):
             raise TypeError(f"the function must return tensors, but returned {leaf!r}")
     return leaves
 
@@ -93,7 +93,7 @@ def _symbolic_math() -> Iterator[None]:
     originals = {name: getattr(math, name) for name in ("sqrt", "log")}
 
     def extended(name: str, x: Any, *rest: Any) -> Any:
-        if isinstance(x, _SYMBOLIC) and not rest:
+        if isinstance(x, SYMBOLIC) and not rest:
             return torch.SymFloat(Number(getattr(sympy, name)(from_torch(x)), float))
         return originals[name](x, *rest)
 
@@ -116,7 +116,7 @@ def _unwrapped(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         with torch.utils._python_dispatch._disable_current_modes():
             return aten.literal(value)
-    if isinstance(value, _SYMBOLIC):
+    if isinstance(value, SYMBOLIC):
         return from_torch(value)
     return [*map(_unwrapped, value)] if isinstance(value, (list, tuple)) else value
 
@@ -126,12 +126,10 @@ class _WholeOperators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], _SYMBOLIC):
-            return Traced(build.const(from_torch(args[0]), kwargs.get("dtype")))
-        if func is torch.nn.functional.one_hot:  # its signature would pin the number of classes
-            labels, classes = (*args, kwargs.get("num_classes", -1))[:2]
-            if isinstance(classes, torch.SymInt):
-                return (labels.unsqueeze(-1) == torch.arange(classes)).long()
+        if func in SPELLINGS:
+            with self:
+                if (result := SPELLINGS[func](*args, **kwargs)) is not NotImplemented:
+                    return result
         leaves = tree_leaves((args, kwargs))
         wanted = any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves)
         if wanted or torch._C._are_functorch_transforms_active():
@@ -171,7 +169,7 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in _ON_DATA:
             raise Unsupported("a branch on data, or a tensor used as a number; try torch.where")
-        if name == "is_same_size":
+        if name in ("is_same_size", "_has_same_storage_numel"):
             return args[0].shape == args[1].shape
         in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else _EMPTY.get(name, name)

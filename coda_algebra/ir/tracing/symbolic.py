@@ -30,6 +30,8 @@ from coda_algebra.ir.sizes import (
 )
 from coda_algebra.ir.tracing.source import is_users
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 class SizeBranch(Unsupported):
     """The user's code takes different paths at different sizes, around `boundary == 0`."""

@@ -187,6 +187,8 @@ def _picked(variables: Variables, factors: Monomial) -> tuple[Variables, Poly] |
             index = solved_for(variable, test.args[0])
             if index is not None and is_integer(index):
                 valid = cases.within(index, variable.args[0])
+                if not valid.is_constant and any(a.kind == "variable" for a in index.atoms):
+                    continue  # a tile's share of the sum, which may yet merge with the others
                 rest = monomial(item for item in factors if item[0] is not test)
                 value = substitute(rest, {variable: index * valid}) * valid if valid else ZERO
                 return tuple(v for v in variables if v is not variable), value

@@ -9,7 +9,7 @@ from coda_algebra.proofs.algebra.terms import Atom, Monomial, Poly, Rational, or
 
 MAX_TERMS = 8
 MAX_ATOMS = 150
-_FREE, _BOUND = "ijlmnopq", "kuvwabcd"
+_FREE, _BOUND = "ijlmn", "kuvab"
 
 
 def show(poly: Poly, latex: bool = False) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 import torch
 
@@ -39,8 +39,10 @@ class Elements(Walk):
         unknowns: Mapping[Node, str],
         domains: Mapping[str, Domain],
         sign: Mapping[Node, signs.Sign],
+        partial: Container[Node],
     ) -> None:
         super().__init__()
+        self.partial = partial
         self.unknowns, self.domains, self.sign = unknowns, domains, sign
         self.patterns: defaultdict[tuple[str, int], dict[Poly, None]] = defaultdict(dict)
         """Indices into (tensor, axis) that every other index into it must line up with."""
@@ -91,7 +93,7 @@ class Elements(Walk):
             if node.op == "where" and len(values) == 1 and values[0].is_constant:
                 taken = node.inputs[1 if values[0] else 2]
                 return (yield taken, broadcast_index(index, taken.shape))
-            if node.op not in ("add", "mul", "neg", "where") and not _is_polynomial(node):
+            if operand not in self.partial and not _is_polynomial(node):
                 assume(values[-1], self.sign[operand])
         if node.op in FUNCTIONS:
             return FUNCTIONS[node.op](*values)
@@ -132,7 +134,9 @@ class Elements(Walk):
 
 
 def _is_polynomial(node: Node) -> bool:
-    return node.op == "pow" and node.attrs[0] >= 0 and node.attrs[0].denominator == 1
+    """Whether the node's normal form does not depend on its operands' signs."""
+    natural = node.op == "pow" and node.attrs[0] >= 0 and node.attrs[0].denominator == 1
+    return natural or node.op in ("add", "mul", "neg", "where")
 
 
 def _total(pieces: Iterable[tuple[Region, Poly]]) -> Poly:

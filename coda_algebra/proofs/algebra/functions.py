@@ -58,7 +58,8 @@ def _is_own_root(factor: Atom, exponent: Rational) -> bool:
 def power(poly: Poly, exponent: Rational) -> Poly:
     """`poly ** exponent`, where that is defined."""
     exponent = tidy(exponent)
-    if abs(exponent) > MAX_EXPONENT and not all(a.kind == "exp" for a in poly.atoms):
+    exponential = [*poly.terms.values()] == [1] and all(a.kind == "exp" for a in poly.atoms)
+    if abs(exponent) > MAX_EXPONENT and not exponential:
         raise GaveUp(f"an exponent is above {MAX_EXPONENT}")
     if isinstance(exponent, int) and 0 <= exponent <= MAX_EXPONENT:
         return poly**exponent

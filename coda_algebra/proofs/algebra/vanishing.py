@@ -122,7 +122,9 @@ def _vanishes_termwise(poly: Poly, given: Assumptions, depth: int) -> bool:
         (common,) = binders.fresh([extent], [*taken, *(v for _, _, uses in terms for v in uses)])
         summands, rest = [], []
         for term, body, uses in terms:
-            fitting = [v for v in uses if v.args[0] == extent and uses[v] & wanted]
+            fitting = [
+                v for v in uses if v.args[0] == extent and (uses[v] & wanted or uses[v] == wanted)
+            ]
             if not fitting:
                 rest.append(term)
                 continue

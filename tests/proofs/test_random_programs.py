@@ -1,0 +1,12 @@
+"""No proof of a random claim is contradicted by evaluation."""
+
+import collections
+
+from proofs.random_programs import check
+
+
+def test_random_programs_and_their_mutations():
+    outcomes = {seed: check(seed) for seed in range(400)}
+    assert [seed for seed, found in outcomes.items() if "WRONG" in str(found)] == []
+    tally = collections.Counter(outcome for found in outcomes.values() for outcome in found)
+    assert min(tally["proved"], tally["unknown"], tally["normal form checked"]) > 40

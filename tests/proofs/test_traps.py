@@ -1,0 +1,166 @@
+"""Claims that a careless prover would accept. None may come back as an unconditional proof."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from coda_algebra import ir
+from coda_algebra.proofs import prove_equal, trace, verify
+
+X, XY = {"x": "M N"}, {"x": "M N", "y": "M N"}
+LABELS = {"z": "M V", "y": "M; index V or -100"}
+
+
+def count(y):
+    return (y >= 0).sum().double()
+
+
+# True wherever both sides are defined, and defined only under the condition shown.
+CONDITIONAL = {
+    "x / x": (lambda x: x / x, torch.ones_like, X, "x != 0"),
+    "0 * (1 / x)": (lambda x: 0 * (1 / x), torch.zeros_like, X, "x != 0"),
+    "square of a root": (lambda x: x.sqrt() ** 2, lambda x: x, X, "x >= 0"),
+    "exp of a log": (lambda x: x.log().exp(), lambda x: x, X, "x > 0"),
+    "norm without eps": (
+        lambda x: (x * x.square().mean(1, True).rsqrt()).square().mean(1),
+        lambda x: torch.ones_like(x[:, 0]),
+        X,
+        "> 0",
+    ),
+    "variance of one element": (
+        lambda x: x.var(1) * (x.shape[1] - 1), lambda x: x.var(1, correction=0) * x.shape[1], X, "N - 1",
+    ),
+    "mean over no labels": (
+        lambda z, y: F.cross_entropy(z, y) * count(y),
+        lambda z, y: F.cross_entropy(z, y, reduction="sum"),
+        LABELS,
+        "!= 0",
+    ),
+    "row with every entry masked": (
+        lambda x, m: x.masked_fill(m, -math.inf).softmax(1).sum(1),
+        lambda x, m: torch.ones_like(x[:, 0]),
+        {"x": "M N", "m": "M N; bool"},
+        "is finite",
+    ),
+    "label that may be out of range": (
+        lambda z, y: z.gather(1, y[:, None]) * 2, lambda z, y: (2 * z).gather(1, y[:, None]), LABELS, "0 <= y < V",
+    ),
+}  # fmt: skip
+
+# False: the two sides are defined and differ on some input.
+FALSE = {
+    "root of a square": (lambda x: (x * x).sqrt(), lambda x: x, X),
+    "root of a product": (lambda x, y: (x * x * y * y).sqrt(), lambda x, y: x * y, XY),
+    "negative scale leaves a max": (
+        lambda x, r: (x * r).amax(1, True), lambda x, r: r * x.amax(1, True), {"x": "M N", "r": "M 1"},
+    ),
+    "max of a sum": (lambda x, y: (x + y).amax(1), lambda x, y: x.amax(1) + y.amax(1), XY),
+    "square of a sum": (lambda x: x.sum(1) ** 2, lambda x: (x**2).sum(1), X),
+    "captured index": (lambda x: x.sum(1).sum(), lambda x: x.diagonal().sum(), {"x": "N N"}),
+    "captured by a product": (lambda x: (x @ x).diagonal(), lambda x: (x * x).sum(1), {"x": "N N"}),
+    "eps is not zero": (lambda x: x * (x * x + 1e-30).rsqrt(), lambda x: x.sign(), X),
+    "eps of the dtype": (
+        lambda x: F.rms_norm(x, x.shape[1:]), lambda x: F.rms_norm(x, x.shape[1:], eps=1e-6), X,
+    ),
+    "rounded third": (lambda x: x * 0.333333333 * 3, lambda x: x, X),
+    "guarded division": (lambda x: torch.where(x != 0, x / x, 5), torch.ones_like, X),
+    "guard far from zero": (
+        lambda x: torch.where(x != 37.25, (x - 37.25) / (x - 37.25), 5), torch.ones_like, X,
+    ),
+    "guarded count": (
+        lambda z, y: torch.where(y >= 0, 1 / count(y), 0).sum(), lambda z, y: z.new_ones(()), LABELS,
+    ),
+    "empty sum": (
+        lambda x: (torch.ones_like(x[:, 1:]) / (x.shape[1] - 1)).sum(1),
+        lambda x: torch.ones_like(x[:, 0]),
+        X,
+    ),
+    "condition on other elements": (
+        lambda x: x.sqrt() + x.abs().sum(1, True), lambda x: x.sqrt() + x.sum(1, True), X,
+    ),
+    "sign from another element": (
+        lambda x: (x.sqrt() ** 2).abs() + x.abs().sum(1, True), lambda x: x.sqrt() ** 2 + x.sum(1, True), X,
+    ),
+    "branch at size 1": (lambda x: x * 2 if x.shape[0] == 1 else x, lambda x: x, X),
+    "branch on equal sizes": (lambda x: -x if x.shape[0] == x.shape[1] else x, lambda x: x, X),
+    "branch at a large size": (lambda x: -x if x.shape[1] > 1000 else x, lambda x: x, X),
+    "branch on len": (lambda x: -x if len(x) == 5 else x, lambda x: x, X),
+    "bare squeeze": (lambda x: x.squeeze().sum(-1, True).sum(0), lambda x: x.sum().view(1), X),
+    "squeezed axis": (lambda x: x.squeeze(1).softmax(-1).sum(), lambda x: x.softmax(1).sum(), X),
+    "len": (lambda x: x / len(x), lambda x: x / 2, X),
+    "math.sqrt": (lambda x: x / math.sqrt(x.shape[1]), lambda x: x / math.sqrt(3), X),
+    "range": (lambda x: sum(x[i] for i in range(x.shape[0])), lambda x: x[0] + x[-1], X),
+    "split": (lambda x: sum(p.sum(1) for p in x.split(4, 1)[:2]), lambda x: x.sum(1), X),
+    "slice": (lambda x: x[:, :64].sum(1), lambda x: x.sum(1), X),
+    "write through a view": (
+        lambda x: [y := x.clone(), y[0].zero_(), y][-1], lambda x: x, X,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CONDITIONAL)
+def test_the_condition_is_stated(name):
+    before, after, inputs, condition = CONDITIONAL[name]
+    verdict = verify(before, after, inputs)
+    assert verdict.status == "proved", verdict
+    assert any(condition in stated for stated in verdict.conditions), verdict
+
+
+@pytest.mark.parametrize("name", FALSE)
+def test_a_false_claim_is_refuted(name):
+    verdict = verify(*FALSE[name], time_limit=60)
+    assert verdict.status == "refuted", verdict
+
+
+@pytest.mark.parametrize("name", list(FALSE)[:16])
+def test_the_prover_alone_does_not_accept_it(name):
+    before, after, inputs = FALSE[name]
+    left, right = trace(before, inputs), trace(after, inputs)
+    domains = {key: spec.partition(";")[2] for key, spec in inputs.items()}
+    assert (
+        prove_equal(left.outputs, right.outputs, domains=domains, refute=False).status == "unknown"
+    )
+
+
+def test_contradictory_conditions_prove_nothing():
+    assert not verify(lambda x: (-1 - x * x).sqrt() ** 2, lambda x: -1 - x * x, X)
+    assert not verify(lambda x: x + 0 * (x.log() + (-x).log()), lambda x: x, X)
+
+
+@pytest.mark.parametrize("function", [torch.log, torch.sqrt])
+def test_a_product_splits_only_when_signs_are_known(function):
+    join = torch.add if function is torch.log else torch.mul
+    sides = (lambda x, y: function(x * y), lambda x, y: join(function(x), function(y)))
+    assert not verify(*sides, XY) or verify(*sides, XY).conditions
+    assert verify(*sides, {"x": "N; positive", "y": "N; positive"}).conditions == ()
+
+
+def test_a_proof_says_that_sizes_are_at_least_one():
+    assert "sizes >= 1" in str(verify(lambda x: x.mean(1) * x.shape[1], lambda x: x.sum(1), X))
+
+
+def test_a_maximum_over_an_axis_that_may_be_empty_is_not_proved():
+    assert not verify(lambda x: x[:, 1:].amax(1) + 1, lambda x: (x[:, 1:] + 1).amax(1), X)
+
+
+def test_constants_are_read_exactly_and_reported():
+    assert verify(lambda x: x * (1 / 3) * 3 + 1e-6 * 10**6, lambda x: x + 1, X)
+    verdict = verify(lambda x: x * math.sqrt(2) * math.sqrt(2), lambda x: 2 * x, X)
+    assert verdict.notes == ("1.4142135623730951 is read as sqrt(2)",)
+    assert not verify(lambda x: x * 1.4142135623731 * 1.4142135623731, lambda x: 2 * x, X)
+
+
+def test_casts_are_listed():
+    assert "bf16" in verify(lambda x: x.bfloat16().double(), lambda x: x, X).notes[0]
+
+
+def test_rounding_error_refutes_nothing():
+    assert verify(lambda x: (x + 1e15) - 1e15, lambda x: x, X)
+    assert verify(lambda x: x.exp().log(), lambda x: x, X)
+
+
+def test_a_leftover_term_is_no_refutation():
+    x = ir.input("x", ["M", 1 << 20])
+    assert prove_equal([x * 2], [x * 3]).status == "unknown"
