@@ -1,8 +1,8 @@
 """Train a small Llama on real text with eager PyTorch, torch.compile and coda_algebra.
 
 All three start from the same weights and see the same batches: the bytes of the help topics that
-ship with Python. Weights are float32, under bf16 autocast. Writes loss_curve.json and
-loss_curve.png.
+ship with Python. Weights are float32, under bf16 autocast. A fourth run without autocast shows how
+far rounding alone moves the curve. Writes loss_curve.json and loss_curve.png.
 
     python benchmarks/loss_curve.py FOLDER
 """
@@ -21,6 +21,7 @@ import torch
 import transformers as hf
 
 import coda_algebra as ca
+from coda_algebra.runtime.gpu import counts
 
 BATCH, SEQUENCE, WARMUP = 16, 256, 20
 CONFIG = hf.LlamaConfig(
@@ -40,12 +41,12 @@ def batches(steps: int, device: str) -> torch.Tensor:
     return text[starts + torch.arange(SEQUENCE)].to(device)
 
 
-def train(model: Any, data: torch.Tensor) -> list[float]:
+def train(model: Any, data: torch.Tensor, autocast: bool = True) -> list[float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARMUP, total_iters=WARMUP)
     losses = []
     for ids in data:
-        with torch.autocast(ids.device.type, torch.bfloat16):
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=autocast):
             loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -56,42 +57,23 @@ def train(model: Any, data: torch.Tensor) -> list[float]:
     return torch.stack(losses).tolist()
 
 
-def draw(
-    losses: dict[str, list[float]], gaps: dict[str, list[float]], title: str, path: Path
-) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for i, (name, curve) in enumerate(losses.items()):
-        left.plot(curve, f"C{i}", label=name, linewidth=3 - i)
-        if name in gaps:
-            right.plot(gaps[name], f"C{i}", label=name, linewidth=1)
-    left.set(xlabel="optimizer step", ylabel="loss (nats per byte)")
-    right.set(xlabel="optimizer step", ylabel="distance from eager's loss")
-    left.legend()
-    right.legend()
-    figure.suptitle(title)
-    figure.savefig(path, dpi=120)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=200)
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(device).train()
-    data = batches(options.steps, device)
-    losses = {name: train(wrap(copy.deepcopy(model)), data) for name, wrap in CONTENDERS.items()}
-    gaps = {
+def distances(losses: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {
         name: [abs(a - b) for a, b in zip(curve, losses["eager"], strict=True)]
         for name, curve in losses.items()
         if name != "eager"
     }
+
+
+def measure(steps: int) -> dict[str, Any]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(device).train()
+    data = batches(steps, device)
+    losses = {name: train(wrap(copy.deepcopy(model)), data) for name, wrap in CONTENDERS.items()}
+    losses["eager, float32"] = train(model, data, autocast=False)
+    assert device == "cpu" or counts["launches"], "no generated kernel was launched"
+    gaps = distances(losses)
     summary = {
         "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
         "torch": torch.__version__,
@@ -99,14 +81,39 @@ def main() -> None:
         "mean distance from eager": {name: sum(gap) / len(gap) for name, gap in gaps.items()},
         "largest distance from eager": {name: max(gap) for name, gap in gaps.items()},
     }
-    if device == "cuda":
-        from coda_algebra.runtime.gpu import counts
-
-        assert counts["launches"], "no generated kernel was launched"
     print(json.dumps(summary, indent=2))
-    (options.folder / "loss_curve.json").write_text(json.dumps(summary | {"losses": losses}))
-    title = f"A 2-layer Llama on Python's help topics ({summary['device']})"
-    draw(losses, gaps, title, options.folder / "loss_curve.png")
+    return summary | {"losses": losses}
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    gaps = distances(results["losses"])
+    for i, (name, curve) in enumerate(results["losses"].items()):
+        left.plot(curve, f"C{i}", label=name, linewidth=3.5 - i)
+        if name in gaps:
+            right.plot(gaps[name], f"C{i}", label=name, linewidth=1)
+    left.set(xlabel="optimizer step", ylabel="loss (nats per byte)")
+    right.set(xlabel="optimizer step", ylabel="distance from eager's loss")
+    left.legend()
+    right.legend()
+    figure.suptitle(f"A 2-layer Llama on Python's help topics ({results['device']})")
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--redraw", action="store_true", help="only draw the folder's JSON again")
+    options = parser.parse_args()
+    record = options.folder / "loss_curve.json"
+    if not options.redraw:
+        options.folder.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(measure(options.steps)))
+    draw(json.loads(record.read_text()), record.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def boundary(group: Group, program: Program, may_defer: bool) -> Boundary:
     deferred = [n for n in needed if may_defer and _is_bystander(n, needed, group, program)]
     wanted = {node for node in needed if node not in deferred}
     shared = _shared_with_caller(wanted, inside, program)
-    views = set()
+    views: set[fx.Node] = set()
     for node in reversed(group.members):
         if node not in wanted:
             continue
