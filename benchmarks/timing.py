@@ -1,11 +1,10 @@
 """How every figure is measured. Contenders take turns, so that all meet the same clocks."""
 
-import statistics
-from collections import defaultdict
-
 import torch
 
 from coda_algebra.runtime.gpu import counts
+from coda_algebra.runtime.timing import peak_gib as peak_gib
+from coda_algebra.runtime.timing import race as race
 
 
 def new(*shape, dtype=torch.bfloat16):
@@ -20,43 +19,12 @@ def weight(rows, columns, dtype=torch.bfloat16):
     return randn(rows, columns, std=columns**-0.5, dtype=dtype)
 
 
-def race(functions, rounds=7, budget_ms=60.0):
-    """Median milliseconds per call of each function."""
-
-    def timed(function, calls):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(calls):
-            function()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / calls
-
-    for function in functions.values():
-        function()
-    calls = {name: max(1, int(budget_ms / timed(f, 1))) for name, f in functions.items()}
-    times, names = defaultdict(list), list(functions)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(timed(functions[name], calls[name]))
-    return {name: statistics.median(times[name]) for name in names}
-
-
 def launching(step):
     """Return `step`, once it is seen to launch generated kernels."""
     before = counts["launches"]
     step()
     assert counts["launches"] > before, "no generated kernel was launched"
     return step
-
-
-def peak_gib(step):
-    """The most memory that `step` holds at once, above what was in use before it."""
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def training(function, leaves, others=(), cotangents=None):

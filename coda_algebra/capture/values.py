@@ -17,9 +17,7 @@ from coda_algebra import ir
 from coda_algebra.ir.aten import Unsupported
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:    (.*))?')
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 
 def example(node: fx.Node) -> Any:
@@ -140,9 +138,11 @@ def user_name(node: fx.Node, arguments: Sequence[str] = ()) -> str | None:
     if node.op != "placeholder":
         name = re.sub(r"_\d+$", "", node.name)
         return None if name.strip("_") == op_name(node).strip("_") else name
-    name = re.sub(r"^[lg]_(kwargs_)?", "", node.name).strip("_")
+    name = re.sub(
+        r"^[lg]_(kwargs_|function_(self_+)?(?=parameters_|buffers_))?", "", node.name
+    ).strip("_")
     positional = re.match(r"args_(\d+)", name)
     if positional and int(positional[1]) < len(arguments):
         name = arguments[int(positional[1])] + name[positional.end() :]
-    name = re.sub(r"_+(parameters|buffers)_+", "_", name.rpartition("modules_")[2])
+    name = re.sub(r"(^|_+)(parameters|buffers)_+", "_", name.rpartition("modules_")[2]).lstrip("_")
     return name if name.isidentifier() else f"layer_{name}"

@@ -10,6 +10,7 @@ import sympy
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
@@ -17,7 +18,7 @@ from coda_algebra.lower.host import Host, bare_products
 from coda_algebra.lower.host import refusal as _refusal
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import analyse
-from coda_algebra.planner.steps import Pass, Step, unrolled, viewed
+from coda_algebra.planner.steps import Loop, Pass, Step, unrolled, viewed
 
 _IMPORTS = {
     "kernel": ["Kernel", "empty", "live_first", "merged", "product"],
@@ -71,8 +72,23 @@ def source(schedules: Sequence[Schedule]) -> str:
 
 def definitions(schedules: Sequence[Schedule]) -> str:
     """The module without its imports."""
+    kernels, functions = _pieces(schedules)
+    return "\n\n\n".join([*(text for _, text in kernels), *functions])
+
+
+def kernel_sources(schedule: Schedule) -> dict[Step, str]:
+    """The source of each step that has a generated kernel."""
+    planned: dict[Step, Step] = {}
+    for work in filter(None, [schedule.forward, schedule.backward]):
+        for loop in (part for part in work.steps if isinstance(part, Loop)):
+            planned.update(zip(on_a_chunk(loop)[0], loop.steps, strict=True))
+    return {planned.get(step, step): text for step, text in _pieces([schedule])[0]}
+
+
+def _pieces(schedules: Sequence[Schedule]) -> tuple[list[tuple[Step, str]], list[str]]:
+    """The kernels, each with its step, and the functions that launch them."""
     titles = [function_names(i, len(schedules)) for i in range(len(schedules))]
-    kernels: list[str] = []
+    kernels: list[tuple[Step, str]] = []
     functions: list[str] = []
 
     def declare(kernel: Declaration, step: Step) -> str:
@@ -81,7 +97,7 @@ def definitions(schedules: Sequence[Schedule]) -> str:
         notes = [f"{step.kind} -> {', '.join(written)}"]
         notes += [f"Rules: {', '.join(step.rules)}"] * bool(step.rules)
         header = "".join(f"# {' '.join(note.split())}\n" for note in notes)
-        kernels.append(header + kernel.source(name))
+        kernels.append((step, header + kernel.source(name)))
         return name
 
     for schedule, (forward, backward) in zip(schedules, titles, strict=True):
@@ -95,7 +111,7 @@ def definitions(schedules: Sequence[Schedule]) -> str:
         if schedule.backward:
             held = [hosts[0].stored.get(node) for node in schedule.saved]
             functions.append(hosts[1].function(backward, schedule.backward, held, 0))
-    return "\n\n\n".join([*kernels, *functions])
+    return kernels, functions
 
 
 def refusal(step: Step) -> str | None:

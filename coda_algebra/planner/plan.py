@@ -53,3 +53,14 @@ class Plan:
 
         text: str = lower.source(self.schedules)
         return text
+
+    def html(self, title: str = "Fusion plan") -> str:
+        """The plan as a picture, in one self-contained page."""
+        from coda_algebra import picture
+
+        return picture.page(self.parts, self.verify(), title)
+
+    def _repr_html_(self) -> str:
+        from coda_algebra import picture
+
+        return picture.framed(self.html())

@@ -93,7 +93,7 @@ def describe(parts: Sequence[Schedule | Unfused], brief: bool) -> str:
     main = max(schedules, key=lambda x: (counts[x], len(rows[x].forward)), default=None)
     lines = []
     for number, schedule in enumerate(schedules, 1):
-        lines.append(_heading(number, schedule, counts[schedule]))
+        lines.append(heading(number, schedule, counts[schedule]))
         for name, steps in rows[schedule]._asdict().items():
             lines += _summary(name, steps) if brief and schedule is not main else _pass(name, steps)
     outside = Counter((x.name, x.origin, x.reason) for x in parts if isinstance(x, Unfused))
@@ -105,12 +105,12 @@ def describe(parts: Sequence[Schedule | Unfused], brief: bool) -> str:
     lines += [f"on a GPU, {n} of these steps run unfused: {why}" for why, n in refusals.items()]
     for i, name in enumerate(Entries._fields):
         if steps := [row for part in parts for row in rows[part][i]]:
-            lines.append(f"{name} in all: {_census(steps)}; {_comparison(steps)}")
+            lines.append(f"{name} in all: {census(steps)}; {comparison(steps)}")
     lines += ["plan.describe() shows every region's formulas"] * brief
     return "\n".join(line.replace("\n", " ") for line in lines) or "nothing to run"
 
 
-def _heading(number: int, schedule: Schedule, times: int) -> str:
+def heading(number: int, schedule: Schedule, times: int) -> str:
     sizes = schedule.region.example_sizes
     text = f"region {number}{_times(times)}" + "".join(f", {k} = {v}" for k, v in sizes.items())
     made = [x for x in schedule.saved if viewed(x).op != "input"]
@@ -122,7 +122,7 @@ def _pass(name: str, steps: Sequence[Entry]) -> Iterator[str]:
     yield from [f"  {name}"] * bool(steps)
     for number, row in enumerate(steps, 1):
         loop = f", {row['loop_rows']} rows at a time" if "loop_rows" in row else ""
-        head = f"  {number:3}. {row['kind']:5} {_comparison([row])}{loop}"
+        head = f"  {number:3}. {row['kind']:5} {comparison([row])}{loop}"
         if row["ops"] == ["matmul"] and len(row["formulas"]) == 1:
             yield f"{head}: {row['formulas'][0]}"
             continue
@@ -134,13 +134,17 @@ def _pass(name: str, steps: Sequence[Entry]) -> Iterator[str]:
 
 
 def _summary(name: str, steps: Sequence[Entry]) -> Iterator[str]:
-    yield from [f"  {name}: {_census(steps)}; {_comparison(steps)}"] if steps else []
+    yield from [f"  {name}: {census(steps)}; {comparison(steps)}"] if steps else []
     for row in steps:
         yield from _why(row, 4) if row["kind"] == "torch" else []
 
 
 def _why(row: Entry, indent: int) -> list[str]:
-    return _wrapped(f"not fused{_at(row['origin'])}: {row['reason']}", indent) if "reason" in row else []
+    return (
+        _wrapped(f"not fused{_at(row['origin'])}: {row['reason']}", indent)
+        if "reason" in row
+        else []
+    )
 
 
 def _packed(formulas_: Sequence[str], indent: int) -> Iterator[str]:
@@ -159,12 +163,12 @@ def _wrapped(text: str, indent: int) -> list[str]:
     return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **margins)  # type: ignore[arg-type]
 
 
-def _census(steps: Sequence[Entry]) -> str:
+def census(steps: Sequence[Entry]) -> str:
     counts = Counter(row["kind"] for row in steps)
     return ", ".join(f"{counts[k]} {k}" for k in ("gemm", "rows", "merge", "torch") if counts[k])
 
 
-def _comparison(steps: Sequence[Entry]) -> str:
+def comparison(steps: Sequence[Entry]) -> str:
     def total(prefix: str) -> str:
         moved, seconds = (sum(row[prefix + key] for row in steps) for key in ("bytes", "seconds"))
         return f"{_bytes(moved)}, {seconds * 1e3:.3g} ms"

@@ -1,0 +1,53 @@
+"""`plan` and `lower`."""
+
+from __future__ import annotations
+
+import textwrap
+from pathlib import Path
+
+from coda_algebra.cli import console, files, targets
+from coda_algebra.cli.claims import verdict_data
+from coda_algebra.cli.console import InputError, Result
+from coda_algebra.cli.settings import Settings
+from coda_algebra.lower.export import standalone
+from coda_algebra.planner import Plan
+
+
+def _planned(settings: Settings) -> Plan:
+    plan = targets.plan(targets.load(settings, settings.device or "meta"))
+    console.progress("proving the plan")
+    return plan
+
+
+def shown(settings: Settings, page: Path | None, full: bool) -> Result:
+    plan = _planned(settings)
+    verdict, steps = plan.verify(), plan.to_dict()
+    if page:
+        console.progress("drawing")
+        files.write(page, plan.html(settings.target))
+    proof = [str(verdict)]
+    if verdict and not full:
+        used = dict.fromkeys(x for rows in steps.values() for r in rows for x in r.get("rules", ()))
+        proof = textwrap.wrap(f"rules proved: {', '.join(used)}", 120) if used else []
+        proof += [verdict.headline]
+        proof += [f"provided that {'; '.join(verdict.conditions)}"] * bool(verdict.conditions)
+    text = plan.describe() if full else str(plan).replace("plan.describe() shows", "--full shows")
+    data = {**steps, "proof": verdict_data(verdict)}
+    return Result("\n".join([text, *proof]), data, verdict.status)
+
+
+def lowered(settings: Settings, output: Path | None) -> Result:
+    plan = _planned(settings)
+    if not plan.schedules:
+        raise InputError(f"nothing in {settings.target} fuses; `coda-algebra plan` says why")
+    if not (verdict := plan.verify()):
+        text = f"nothing was written, as the plan is not proved\n{verdict}"
+        return Result(text, {"proof": verdict_data(verdict)}, verdict.status)
+    console.progress("lowering")
+    source = standalone(plan.schedules)
+    data = {"regions": len(plan.schedules), "proof": verdict_data(verdict)}
+    if output is None:
+        return Result(source.rstrip("\n"), data | {"source": source})
+    files.write(output, source)
+    text = f"wrote {output}, with an autograd function for each region ({len(plan.schedules)})"
+    return Result(text, data | {"path": str(output)})

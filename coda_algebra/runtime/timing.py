@@ -1,0 +1,53 @@
+"""Time and memory. Contenders take turns, so that all meet the same clocks."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+
+def race(
+    functions: Mapping[str, Work], rounds: int = 7, budget_ms: float = 60.0, on_gpu: bool = True
+) -> dict[str, float]:
+    """Median milliseconds per call of each function."""
+    timed = _on_gpu if on_gpu else _on_cpu
+    for function in functions.values():
+        function()
+    calls = {name: max(1, int(budget_ms / max(timed(f, 1), 0.01))) for name, f in functions.items()}
+    times, names = defaultdict(list), list(functions)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(timed(functions[name], calls[name]))
+    return {name: statistics.median(times[name]) for name in names}
+
+
+def _on_gpu(function: Work, calls: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(calls):
+        function()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end) / calls)
+
+
+def _on_cpu(function: Work, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return 1e3 * (time.perf_counter() - start) / calls
+
+
+def peak_gib(step: Work) -> float:
+    """The most GPU memory that `step` holds at once, above what was in use before it."""
+    step()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
