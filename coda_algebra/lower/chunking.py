@@ -33,6 +33,8 @@ def on_a_chunk(loop: Loop) -> tuple[list[Step], dict[Node, Node]]:
         cut = node.op == "expand" or (node.op == "reshape" and ROWS in operands[0].shape)
         if cut and node.shape[:1] == (whole,):
             new[node] = getattr(ir, node.op)(operands[0], (ROWS, *node.shape[1:]))
+        elif node.op == "cast":  # even to the same dtype: that is how a merged value is stored
+            new[node] = ir.build.make("cast", operands, dtype=node.dtype)
         else:
             new[node] = ir.rebuild(node, operands)
 

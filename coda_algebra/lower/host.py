@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir import Node, Size
+from coda_algebra.ir import Node, Shape, Size
 from coda_algebra.lower import unfused
 from coda_algebra.lower.chunking import ROWS, on_a_chunk
 from coda_algebra.lower.declarations import Declaration, InLoop
@@ -112,11 +112,17 @@ class Host:
             rows = self.partials[node] + f"[:{held.count}]" * (held.how == "max")
             how = "sum" if held.how == "columns" else held.how
             return f'merged({rows}, "{how}").view({self._shape(node.shape)}).to({node.dtype})'
-        if node in self.matrices:
-            name, shape = self.matrices[node]
-            return name if shape == node.shape else f"{name}.reshape({self._shape(node.shape)})"
+        if node in self.matrices or node.op == "reshape":
+            return self._reshaped(node, node.shape)
         operands = [self.value(x) for x in node.inputs]
         return unfused.expression(node, operands, str(node.dtype), self._size)
+
+    def _reshaped(self, node: Node, shape: Shape) -> str:
+        """One reshape at most: each costs as much as a third of a launch."""
+        while node.op == "reshape" and node not in self.stored:
+            node = node.inputs[0]
+        text, has = self.matrices.get(node) or (self.value(node), node.shape)
+        return text if has == shape else f"{text}.reshape({', '.join(map(self._size, shape)) or '()'})"
 
     def _result(self, node: Node) -> str:
         """Users get no padding between rows."""
@@ -131,10 +137,8 @@ class Host:
         node, shape = matrix.node, (matrix.rows, matrix.columns)
         if self.stored.get(node):
             return self.partials[node]
-        if node in self.matrices and self.matrices[node][1] == shape:
-            return self.matrices[node][0]
-        text = self.value(node) + ".to(device)" * (viewed(node, self.stored).rank == 0)
-        return text if node.shape == shape else f"{text}.reshape({self._shape(shape)})"
+        on_any_device = viewed(node, self.stored).rank == 0
+        return self._reshaped(node, shape) + ".to(device)" * on_any_device
 
     def _empty(self, rows: str, columns: int, dtype: torch.dtype, padded: bool = False) -> str:
         if padded and columns > 1 and columns * dtype.itemsize % 16:

@@ -20,6 +20,7 @@ from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = 8192
+_PAIRS = 66  # of multiprocessors
 
 
 class Choice(NamedTuple):
@@ -43,7 +44,10 @@ def choose(body: Body) -> Choice:
 
 def beats_cublas(body: Body) -> bool:
     """Whether a GEMM without an epilogue is better off as a generated kernel."""
-    return False
+    tiling, (group,) = choose(body).tiling, body.groups
+    assert isinstance(tiling, GemmTiling)
+    across = -(-group.width // tiling.columns)
+    return _busy(body, tiling, across) * group.width / (across * tiling.columns) > 0.92
 
 
 def _traffic(group: Group) -> tuple[float, float]:
@@ -96,8 +100,6 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
     if len(forms) > 1:
         raise Refused("its GEMMs differ in dtype or in which operands are transposed")
     _, depth_major, dtype = forms.pop()
-    depth = max(map(_depth, body.groups))
-    group = 16 if depth <= 2048 else 8
     for columns in range(256, 15, -16):
         # Each block of a pair loads half of an accumulator's share of the right operand.
         grain = 16 if depth_major else 64
@@ -112,7 +114,7 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
             for stages, box_bytes in ((s, b) for s in (most, most - 1) for b in (128, 64)):
                 slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * box_bytes)
                 staging = _staging(body, box_bytes, slots)
-                tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, group, staging)
+                tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, 8, staging)
                 chunks = [
                     max(
                         c
@@ -124,21 +126,32 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
                 yield Choice(tiling, chunks, box_bytes)
 
 
+def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
+    """The share of the GPU's waves that is filled, where the number of rows is known."""
+    if not isinstance(body.rows, int):
+        return 1.0
+    pairs = -(-body.rows // (2 * tiling.rows)) * tiles_across
+    return pairs / (_PAIRS * -(-pairs // _PAIRS))
+
+
 def _cost(body: Body, choice: Choice) -> float:
     """Time per row, in units of one multiply-add at full speed."""
     tiling = choice.tiling
     assert isinstance(tiling, GemmTiling)
-    total = 0.0
-    for group in body.groups:
+    total, tiles = 0.0, 0
+    for group, chunk in zip(body.groups, choice.chunks, strict=True):
         share = tiling.columns // len(group.products)
         loaded, stored = _traffic(group)
         work = sum(width(n) for n in group.nodes if is_elementwise_flat(n)) / group.width
-        slow = 1 + 0.06 * (256 / tiling.columns - 1) + 0.04 * (tiling.stages < 4)
-        mainloop = tiling.columns * _depth(group) * slow
-        slots = tiling.staging.loads + tiling.staging.stores
-        epilogue = share * (20 * (loaded + stored) + 4 * work) * (1 + 0.2 * (slots < 4))
-        time = (
-            max(mainloop, 2 * epilogue) + 0.3 * epilogue if tiling.pingpong else mainloop + epilogue
-        )
-        total += -(-group.width // share) * time
-    return total
+        slow = 1 + 0.04 * max(0, 192 / tiling.columns - 1) + 0.3 * max(0, 128 / tiling.columns - 1)
+        mainloop = tiling.columns * _depth(group) * (slow + 0.03 * (tiling.stages < 4))
+        epilogue = share * (60 + 30 * (loaded + stored) + 6 * work)
+        if tiling.pingpong:
+            registers = tiling.columns + chunk * (loaded / 4 + 0.5) + work
+            mainloop *= 1 + 0.01 * max(0, registers - 226)
+            time = max(mainloop, 2 * epilogue) + 0.1 * epilogue
+        else:
+            time = mainloop + epilogue
+        tiles += -(-group.width // share)
+        total += -(-group.width // share) * time * (1 + 0.002 * (choice.box_bytes > 64))
+    return total / _busy(body, tiling, tiles)

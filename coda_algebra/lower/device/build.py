@@ -12,6 +12,7 @@ import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -50,9 +51,11 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _toolchain() -> str:
+    import cutlass
+
     here = Path(__file__)
     library = sorted(here.parent.glob("*.py")) if __name__.endswith(".device.build") else [here]
-    versions = [sys.version, *map(importlib.metadata.version, _COMPILERS)]
+    versions = [platform.machine(), str(cutlass.CUDA_VERSION), *map(importlib.metadata.version, _COMPILERS)]
     return hashlib.sha256(repr((versions, [p.read_bytes() for p in library])).encode()).hexdigest()
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 import hashlib
 import inspect
 import struct
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,6 +72,16 @@ def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
     return 15 if aligned else 0, pitch, any(isinstance(x, Tile) and x.cyclic for x in uses)
 
 
+def _without_names(function: Callable[..., Any]) -> str:
+    """A function's source, with its own variables numbered in order of appearance."""
+    tree: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
+    names = [node for statement in tree.body for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    own = [x.arg for x in tree.args.args] + [x.id for x in names if isinstance(x.ctx, ast.Store)]
+    for name in names:
+        name.id = f"_{own.index(name.id)}" if name.id in own else name.id
+    return "\n".join(map(ast.unparse, tree.body))
+
+
 def live_first(live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """An order of rows with the live ones first, its inverse, and their count. No host sync."""
     live = live.flatten()
@@ -113,8 +125,7 @@ class Kernel:
                     fields["buffer"] = order.index(fields["buffer"])
                 return type(x).__name__, nameless(list(fields.values()))
             if callable(x):
-                code = inspect.unwrap(x).__code__
-                return code.co_argcount, code.co_code, code.co_consts, code.co_names
+                return _without_names(x)
             return x
 
         live = self.chunk and self.chunk.live and order.index(self.chunk.live)
