@@ -27,9 +27,9 @@ def gradients(
     order = topological(outputs, stop)
     active = {node for node in wrt if node.dtype.is_floating_point}
     for node in order:
-        if node.dtype.is_floating_point and node.op != "detach":
-            if not active.isdisjoint(node.inputs):
-                active.add(node)
+        passes = node.dtype.is_floating_point and node.op != "detach"
+        if passes and not active.isdisjoint(node.inputs):
+            active.add(node)
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
     slices: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
     for output, cotangent in zip(outputs, cotangents, strict=True):

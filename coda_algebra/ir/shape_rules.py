@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from coda_algebra.ir.sizes import (
     Shape,
     ShapeError,
-    Size,
     as_size,
     floor_quotient,
     format_shape,
@@ -16,6 +15,7 @@ from coda_algebra.ir.sizes import (
 )
 
 Attrs = tuple[Any, ...]
+Entry = TypeVar("Entry")
 
 
 def _mismatch(problem: str, shapes: Sequence[Shape]) -> ShapeError:
@@ -37,8 +37,8 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return result
 
 
-def with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    """Return `shape` with one axis replaced by `sizes`."""
+def with_size(shape: tuple[Entry, ...], axis: int, *sizes: Entry) -> tuple[Entry, ...]:
+    """Return a shape, or an index, with one axis replaced by `sizes`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 

@@ -141,12 +141,12 @@ class _Claim:
         """Tracing failed. If the functions fail on real tensors too, the claim is at fault."""
         sampler = Sampler(signature)
         if largest_tensor(signature.nodes, sizes := sampler.distinct_sizes()) > MAX_ELEMENTS:
-            sample = None
-        else:
-            sample = sampler.sample(sizes)
+            if isinstance(error, ShapeError):
+                raise ShapeError(explained(error)) from error
+            return
         try:
-            for side in self.sides if sample else ():
-                side.run(sample)
+            for side in self.sides:
+                side.run(sampler.sample(sizes))
         except Exception:
             raise ShapeError(explained(error)) from error
 

@@ -119,7 +119,8 @@ def _sign(node: Node, operands: list[Sign], sign: Mapping[Node, Sign]) -> Sign:
             return _branch_sign(node, True, sign) | _branch_sign(node, False, sign) or signs.ANY
         case "sum" | "matmul":
             term = functools.reduce(signs.times, operands)
-            return signs.plus(term, term) | (signs.ZERO if 0 in node.inputs[0].shape else term)
+            filled = all(always_at_most(1, size) for size in node.inputs[0].shape)
+            return signs.plus(term, term) | (term if filled else signs.ZERO)
     return operands[0] if node.op in _SAME_SIGN else signs.ANY
 
 

@@ -73,9 +73,9 @@ def steps(
     for node in list(on_the_way)[-_MAX_INTERMEDIATES:]:
         lines.append(_equation(brief(node, labels), *on_the_way[node]))
     for region, (left, right) in pieces[:_MAX_REGIONS]:
-        lines.append(_equation("the left side", region.index, left))
+        lines.append(_equation("the left side", region.position, left))
         same = Step("the right side has the same normal form")
-        lines.append(same if left == right else _equation("the right side", region.index, right))
+        lines.append(same if left == right else _equation("the right side", region.position, right))
         lines += [] if left == right else [Step(_why_equal(left, right))]
     if len(pieces) > _MAX_REGIONS:
         lines.append(Step(f"and likewise on {len(pieces) - _MAX_REGIONS} more ranges of indices"))

@@ -101,6 +101,6 @@ def _cut(
         return roots, domains
     sign = infer_signs(ir.topological(cuts), domains)
     inputs = [node for node in ir.topological(roots, set(cuts)) if node.op == "input"]
-    labels = ir.name_nodes([*inputs, *cuts], names)
+    labels = ir.name_nodes([*inputs, *cuts], {x: names[x] for x in cuts if x in names})
     fresh = {node: ir.input(labels[node], node.shape, node.dtype) for node in cuts}
     return ir.substitute(roots, fresh), domains | {labels[x]: Domain(sign[x]) for x in cuts}

@@ -182,7 +182,7 @@ def _first_overflow(side: Function, sample: Sample) -> str:
             break
         if node not in values:
             values[node] = ir.apply(node, [values[x] for x in node.inputs])
-            if node.inputs and all(values[x].isfinite().all() for x in node.inputs):
-                if not values[node].isfinite().all():
-                    return f" at {brief(node, graph.names)}"
+            from_finite = node.inputs and all(values[x].isfinite().all() for x in node.inputs)
+            if from_finite and not values[node].isfinite().all():
+                return f" at {brief(node, graph.names)}"
     return ""

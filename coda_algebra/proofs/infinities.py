@@ -83,6 +83,8 @@ def _extended(node: Node, operands: list[Extended], sign: Mapping[Node, signs.Si
         return Extended(value, either, -direction if op == "neg" else direction)
     if direction in _LIMITS.get(op, ()):
         return Extended(ir.where(either, _LIMITS[op][direction], value), finite, 0)
+    if op == "sum":
+        return Extended(value, ir.gt(ir.sum(masks[0], node.attrs[0]), 0), direction)
     if op == "max" and direction < 0:
         (source, mask, _), axes = operands[0], node.attrs[0]
         return Extended(ir.max(ir.where(mask, -ir.max(-source, axes), source), axes), finite, 0)

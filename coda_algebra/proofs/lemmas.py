@@ -42,6 +42,27 @@ def all_values(roots: Sequence[Node], sample: Sample) -> dict[Node, Tensor]:
     return dict(zip(order, values, strict=True))
 
 
+def sampled(roots: Sequence[Node], domains: Mapping[str, Domain]) -> dict[Node, Tensor]:
+    """Every node's value on one random input, or nothing if the graph cannot be evaluated."""
+    every = ir.topological(roots)
+    if can_evaluate(every):
+        sampler = Sampler(signature_of(every, domains))
+        with contextlib.suppress(RuntimeError, IndexError):
+            return all_values(every, sampler.sample(sampler.distinct_sizes(), sampler.scaled(0.5)))
+    return {}
+
+
+def idle_choices(
+    lefts: Sequence[Node], rights: Sequence[Node], domains: Mapping[str, Domain]
+) -> dict[Node, int]:
+    """Each `where` of one side that may always take the same operand, like a slack clamp."""
+    own = set(ir.topological(lefts)).symmetric_difference(ir.topological(rights))
+    choices = [n for n in own if n.op == "where" and n.inputs[0].op in ("lt", "le")]
+    values = sampled([*lefts, *rights], domains) if len(choices) > 1 else {}
+    tests = {node: values[node.inputs[0]] for node in choices if values}
+    return {n: 1 if test.all() else 2 for n, test in tests.items() if test.all() or not test.any()}
+
+
 def fingerprint(value: Tensor) -> float:
     """A number that tells tensors apart, and that rounding errors barely move."""
     weights = torch.arange(value.numel(), dtype=torch.float64).sin() + 2
@@ -59,18 +80,11 @@ class Twins:
         partial: Container[Node],
     ) -> None:
         self.left = dict.fromkeys(ir.topological(lefts))
-        self.prints: dict[Node, float] = {}
         self.sorted: defaultdict[object, list[Node]] = defaultdict(list)
-        every = ir.topological([*lefts, *rights])
-        if can_evaluate(every):
-            sampler = Sampler(signature_of(every, domains))
-            with contextlib.suppress(RuntimeError, IndexError):
-                sample = sampler.sample(sampler.distinct_sizes(), sampler.scaled(0.5))
-                values = all_values(every, sample).items()
-                prints = ((node, fingerprint(value)) for node, value in values if node.inputs)
-                self.prints = {node: p for node, p in prints if math.isfinite(p) and p}
+        values = sampled([*lefts, *rights], domains)
         # A twin that may be undefined would bring its conditions to the other side.
-        self.prints = {node: p for node, p in self.prints.items() if node not in partial}
+        prints = ((n, fingerprint(x)) for n, x in values.items() if n.inputs and n not in partial)
+        self.prints = {node: p for node, p in prints if math.isfinite(p) and p}
         for node in sorted(
             filter(self.prints.__contains__, self.left), key=self.prints.__getitem__
         ):

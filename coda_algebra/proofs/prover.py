@@ -23,6 +23,7 @@ from coda_algebra.proofs.definedness import (
     prepare,
 )
 from coda_algebra.proofs.readings import readings_among
+from coda_algebra.proofs.signs import ANY
 from coda_algebra.proofs.specs import Domain
 from coda_algebra.proofs.verdict import Step, Verdict
 
@@ -117,6 +118,47 @@ class _Prover:
         return self.deadline - (1 - fraction) * max(0.0, self.deadline - time.monotonic())
 
     def all_equal(self, pairs: list[Pair]) -> list[Step]:
+        pairs, first = self.without_idle_choices(pairs)
+        return first + self._by_any_route(pairs)
+
+    def without_idle_choices(self, pairs: list[Pair]) -> tuple[list[Pair], list[Step]]:
+        """Drop each clamp that never binds. Proved one by one, their cases do not multiply."""
+        idle = lemmas.idle_choices([a for a, _ in pairs], [b for _, b in pairs], self.domains)
+        new: dict[Node, Node] = {}
+        steps = []
+        for node in ir.topological(node for pair in pairs for node in pair):
+            new[node] = self.rebuilt(node, new)
+            if node in idle and node not in self.partial:
+                kept = ir.expand(new[node.inputs[idle[node]]], node.shape)
+                self.sign.setdefault(kept, self.sign[node.inputs[idle[node]]])
+                if self.holds([(new[node], kept)], 0.15):
+                    steps.append(self.lemma(node, node.inputs[idle[node]]))
+                    new[node] = kept
+        return [(new[left], new[right]) for left, right in pairs], steps
+
+    def rebuilt(self, node: Node, new: Mapping[Node, Node]) -> Node:
+        """`node` on the equal operands in `new`, with what is known of it carried over."""
+        result = ir.rebuild(node, [new[x] for x in node.inputs])
+        for folded in ir.topological(result.inputs, self.sign):
+            self.sign.setdefault(folded, ANY)
+        self.sign.setdefault(result, self.sign[node])
+        self.partial.update([result] if node in self.partial else [])
+        return result
+
+    def holds(self, pairs: list[Pair], share: float) -> bool:
+        """Try a lemma, with this share of the time that is left."""
+        try:
+            self.each_equal(pairs, self.share(share))
+        except (GaveUp, UndecidedSize):
+            return False
+        return True
+
+    def lemma(self, left: Node, right: Node) -> Step:
+        both = (derivation.brief(node, self.names) for node in (left, right))
+        return Step("first, by the same method,", " == ".join(both))
+
+    def _by_any_route(self, pairs: list[Pair]) -> list[Step]:
+        """Deep graphs are proved through lemmas, and shallow ones only if they have to be."""
         opaque = any(node.op == "opaque" for node in self.sign)
         deep = _product_depth([node for pair in pairs for node in pair]) > 2 * _SHALLOW
         if not opaque and not (deep and lemmas.can_evaluate(self.sign)):
@@ -144,21 +186,13 @@ class _Prover:
         new: dict[Node, Node] = {}
         steps = []
         for node in ir.topological(rights):
-            current = new[node] = ir.rebuild(node, [new[x] for x in node.inputs])
-            self.sign.setdefault(current, self.sign[node])
-            self.partial.update([current] if node in self.partial else [])
+            current = new[node] = self.rebuilt(node, new)
             for twin in twins.of(node, current):
-                claims = (
-                    zip(twin.inputs, current.inputs, strict=True) if node.op == "opaque" else ()
-                )
-                try:
-                    self.each_equal([*claims] or [(twin, current)], self.share(0.2))
-                except (GaveUp, UndecidedSize):
-                    continue
-                both = (derivation.brief(x, self.names) for x in (twin, node))
-                steps.append(Step("first, by the same method,", " == ".join(both)))
-                new[node] = twin
-                break
+                operands = zip(twin.inputs, current.inputs, strict=True)
+                if self.holds([*operands] if node.op == "opaque" else [(twin, current)], 0.2):
+                    steps.append(self.lemma(twin, node))
+                    new[node] = twin
+                    break
         return [(left, new[right]) for left, right in pairs], steps
 
     def equal(self, pair: Pair, deadline: float) -> list[Step]:
@@ -189,7 +223,7 @@ class _Prover:
             if not _learn_patterns(rest[1], elements):
                 break
         assert rest is not None
-        where = ", ".join(map(show, rest[0].index))
+        where = ", ".join(map(show, rest[0].position))
         raise _LeftOver(f"this difference at [{where}] was not shown to be 0: {show(rest[1])}")
 
 

@@ -26,7 +26,7 @@ def reading(value: Value) -> Any:
     """
     if isinstance(value, sympy.Expr):
         return value.xreplace({q: reading(Fraction(q.p, q.q)) for q in value.atoms(sympy.Rational)})
-    if not is_rounded(value) or not 1e-6 < abs(value) < 1e6:
+    if not is_rounded(value) or not 1e-6 < abs(float(value)) < 1e6:
         return value
     number = abs(float(value))
     for spellings, meaning in _candidates(number):
@@ -55,8 +55,7 @@ def _candidates(number: float) -> Iterator[tuple[tuple[float, ...], Any]]:
     for power in (1, -1):
         if number**power < 20 and (whole := round(math.exp(number**power))) > 1:
             inverses = (1 / math.log(whole), math.log(math.e, whole))
-            spellings = (math.log(whole),) if power > 0 else inverses
-            yield spellings, sympy.log(whole) ** power
+            yield (math.log(whole),) if power > 0 else inverses, sympy.log(whole) ** power
     yield (math.log2(math.e),), 1 / sympy.log(2)
     yield (math.e,), sympy.E
 

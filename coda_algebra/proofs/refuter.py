@@ -127,10 +127,11 @@ class Refuter:
 
     def _at_mentioned_sizes(self, constants: Sequence[float]) -> Iterator[Sample]:
         """A constant may be compared with a position or a count, so make each size pass it."""
-        sizes = {int(abs(c)) + extra for c in constants if 2 < abs(c) < 1e5 for extra in (1, 2)}
+        numbers = (abs(c) ** power for c in constants if abs(c) > 1e-9 for power in (1, -1))
+        sizes = {round(n) + extra for n in numbers if 2 < n < MAX_ELEMENTS for extra in (1, 2)}
         for size, symbol in itertools.product(sorted({9, *sizes}), self.sampler.symbols):
             if self.fits(chosen := self.sampler.uniform_sizes(1) | {symbol: size}):
-                yield self.sampler.sample(chosen)
+                yield self.sampler.sample(chosen, share=0, last_label=True)
 
     def among(self, samples: Iterable[Sample]) -> Verdict | None:
         found = self._first(samples)

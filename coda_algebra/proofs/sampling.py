@@ -82,7 +82,13 @@ class Sampler:
     def scaled(self, scale: float, shift: float = 0.0) -> Draw:
         return lambda shape: self.normal(shape) * scale + shift
 
-    def sample(self, sizes: dict[Any, int], draw: Draw | None = None, share: float = 0.3) -> Sample:
+    def sample(
+        self,
+        sizes: dict[Any, int],
+        draw: Draw | None = None,
+        share: float = 0.3,
+        last_label: bool = False,
+    ) -> Sample:
         """Reals come from `draw`. About `share` of the labels are ignored, and of the flags set."""
         values = {}
         for node in self.signature.nodes:
@@ -93,7 +99,7 @@ class Sampler:
                 continue
             flags = torch.rand(shape, generator=self.generator) < share
             limit = 2 if domain.limit is None else ir.size_value(domain.limit, sizes)
-            labels = torch.randint(limit, shape, generator=self.generator)
+            labels = torch.randint((limit - 1) * last_label, limit, shape, generator=self.generator)
             labels = labels.masked_fill(flags & domain.ignorable, IGNORE_INDEX)
             values[name] = flags if node.dtype == torch.bool else labels.to(node.dtype)
         return Sample(sizes, values)

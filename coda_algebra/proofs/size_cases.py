@@ -69,6 +69,8 @@ def for_all_sizes(decide: Callable[[Case], Verdict]) -> Verdict:
             if not case:
                 raise
             undefined.append(f"the sizes are not {describe(case)}, where {error}")
+            if doubt is None and not all(isinstance(size, int) for size in case.values()):
+                doubt = Verdict("unknown", f"with {describe(case)}, {error}")
             continue
         if verdict.status == "refuted":
             return verdict

@@ -104,13 +104,20 @@ def rewrites(node, rng):
     other = rng.choice([X, R, P, N, G, S])
     yield rng.choice(
         [
-            (node + other) - other, node * other / other, ir.log(ir.exp(node)), ir.exp(ir.log(node)),
-            ir.sqrt(node**2), ir.sqrt(node) ** 2, ir.relu(node) - ir.relu(-node), (node**-1) ** -1,
-            ir.interleave(pairs(node), 1), ir.cat(halves(node), 1),
+            (node + other) - other,
+            node * other / other,
+            ir.log(ir.exp(node)),
+            ir.exp(ir.log(node)),
+            ir.sqrt(node**2),
+            ir.sqrt(node) ** 2,
+            ir.relu(node) - ir.relu(-node),
+            (node**-1) ** -1,
+            ir.interleave(pairs(node), 1),
+            ir.cat(halves(node), 1),
             ir.where(ir.eq(other, 0), rng.choice([node, 0]), node * other / other),
             ir.where(ir.lt(other, 0), node, rng.choice([node, ir.abs(node)])),
         ]
-    )  # fmt: skip
+    )
     if node.op in ("add", "mul", "maximum", "minimum"):
         yield ir.rebuild(node, [b, a])
     if node.op in ("maximum", "minimum"):
@@ -294,7 +301,7 @@ def normal_form_is_wrong(root, rng):
             return None
         extents = {v: int(value_of(v.args[0], inputs, sample.sizes, {})) for v in region.variables}
         env = {v: rng.randrange(extent) for v, extent in extents.items()}
-        row, column = (int(value_of(i, inputs, sample.sizes, env)) for i in region.index)
+        row, column = (int(value_of(i, inputs, sample.sizes, env)) for i in region.position)
         value = value_of(poly, inputs, sample.sizes, env)
     except (GaveUp, UndecidedSize, Undefined, ArithmeticError, RecursionError):
         return None
@@ -329,13 +336,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    time.monotonic = time.process_time  # time limits then hold on a busy machine too
     tally = collections.Counter()
     for seed in range(args.first, args.first + args.count):
         outcomes = check(seed)
         tally.update(outcomes)
         if any(outcome.startswith("WRONG") for outcome in outcomes):
             print(seed, outcomes, *map(ir.formula, pair_for(seed)[:2]), sep="\n  ", flush=True)
-        if (seed + 1) % 5000 == 0:
+        if (seed + 1) % 2500 == 0:
             print(f"to seed {seed}: {dict(tally)}", flush=True)
     print(dict(tally))
     return any(outcome.startswith("WRONG") for outcome in tally)

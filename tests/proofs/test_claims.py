@@ -13,7 +13,12 @@ from coda_algebra.proofs.sampling import Sampler
 
 CORPUS = Path(__file__).parent / "corpus"
 CLAIMS = [c for file in sorted(CORPUS.glob("*.py")) for c in runpy.run_path(str(file))["CLAIMS"]]
-BEYOND_THE_METHOD = {"algebra/telescope", "algebra/reshape_across", "algebra/convolution"}
+BEYOND_THE_METHOD = {
+    "algebra/telescope",
+    "algebra/reshape_across",
+    "algebra/convolution",
+    "model/target_by_masked_max",
+}
 
 
 def gap(claim, values):

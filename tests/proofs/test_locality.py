@@ -58,7 +58,10 @@ CASES = {
     "batched": (lambda acc, g: acc.relu() * g, {"acc": "B S N", "g": "N"}, LOCAL, PARTIAL),
     "pairs": (lambda acc: F.silu(acc[:, ::2]) * acc[:, 1::2], {"acc": "M 2*H"}, LOCAL, LOCAL),
     "unbound_pairs": (
-        lambda acc: torch.mul(*acc.unflatten(1, (-1, 2)).unbind(-1)), {"acc": "M 2*H"}, LOCAL, LOCAL,
+        lambda acc: torch.mul(*acc.unflatten(1, (-1, 2)).unbind(-1)),
+        {"acc": "M 2*H"},
+        LOCAL,
+        LOCAL,
     ),
     "rope_pairs": (rope_pairs, {"acc": "M 2*D", "cos": "M D", "sin": "M D"}, LOCAL, LOCAL),
     "rope_heads": (rope_heads, {"acc": "M 128*H", "cos": "M 128", "sin": "M 128"}, LOCAL, PARTIAL),
@@ -78,14 +81,22 @@ CASES = {
     "row_dot": (lambda acc, t: (acc * t).sum(1), ACC | {"t": "M N"}, PARTIAL, LOCAL),
     "loss": (lambda acc, y: F.cross_entropy(acc, y), ACC | {"y": "M; index N"}, PARTIAL, LOCAL),
     "picked": (
-        lambda acc, y: acc.log_softmax(1).gather(1, y), ACC | {"y": "M 1; index N"}, PARTIAL, LOCAL,
+        lambda acc, y: acc.log_softmax(1).gather(1, y),
+        ACC | {"y": "M 1; index N"},
+        PARTIAL,
+        LOCAL,
     ),
     "norm": (lambda acc: acc * rstd(acc), ACC, NONLOCAL, NONLOCAL),
     "fixed_norm": (lambda acc: acc * rstd(acc), {"acc": "M 64"}, NONLOCAL, NONLOCAL),
     "softmax": (lambda acc: acc.softmax(1), ACC, NONLOCAL, NONLOCAL),
     "centred_columns": (lambda acc: acc - acc.mean(0), ACC, NONLOCAL, NONLOCAL),
     "halves": (lambda acc: F.glu(acc), {"acc": "M 2*H"}, NONLOCAL, NONLOCAL),
-    "swapped": (lambda acc: torch.cat(acc.chunk(2, 1)[::-1], 1), {"acc": "M 2*H"}, NONLOCAL, NONLOCAL),
+    "swapped": (
+        lambda acc: torch.cat(acc.chunk(2, 1)[::-1], 1),
+        {"acc": "M 2*H"},
+        NONLOCAL,
+        NONLOCAL,
+    ),
     "roll": (lambda acc: acc.roll(1, 1), ACC, NONLOCAL, NONLOCAL),
     "token_shift": (lambda acc: F.pad(acc, (0, 0, 1, -1)), ACC, NONLOCAL, NONLOCAL),
     "difference": (lambda acc: acc[:, 1:] - acc[:, :-1], ACC, NONLOCAL, NONLOCAL),
@@ -97,7 +108,7 @@ CASES = {
     "scales_another": (lambda acc, t: t * rstd(acc), ACC | {"t": "M N"}, NONLOCAL, None),
     "two_passes": (lambda acc: (acc - acc.mean(1, True)).abs().sum(1), ACC, NONLOCAL, None),
     "sort": (lambda acc: acc.sort(1).values, ACC, NONLOCAL, NONLOCAL),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -30,7 +30,10 @@ CONDITIONAL = {
         "> 0",
     ),
     "variance of one element": (
-        lambda x: x.var(1) * (x.shape[1] - 1), lambda x: x.var(1, correction=0) * x.shape[1], X, "N - 1",
+        lambda x: x.var(1) * (x.shape[1] - 1),
+        lambda x: x.var(1, correction=0) * x.shape[1],
+        X,
+        "N - 1",
     ),
     "mean over no labels": (
         lambda z, y: F.cross_entropy(z, y) * count(y),
@@ -45,16 +48,21 @@ CONDITIONAL = {
         "is finite",
     ),
     "label that may be out of range": (
-        lambda z, y: z.gather(1, y[:, None]) * 2, lambda z, y: (2 * z).gather(1, y[:, None]), LABELS, "0 <= y < V",
+        lambda z, y: z.gather(1, y[:, None]) * 2,
+        lambda z, y: (2 * z).gather(1, y[:, None]),
+        LABELS,
+        "0 <= y < V",
     ),
-}  # fmt: skip
+}
 
 # False: the two sides are defined and differ on some input.
 FALSE = {
     "root of a square": (lambda x: (x * x).sqrt(), lambda x: x, X),
     "root of a product": (lambda x, y: (x * x * y * y).sqrt(), lambda x, y: x * y, XY),
     "negative scale leaves a max": (
-        lambda x, r: (x * r).amax(1, True), lambda x, r: r * x.amax(1, True), {"x": "M N", "r": "M 1"},
+        lambda x, r: (x * r).amax(1, True),
+        lambda x, r: r * x.amax(1, True),
+        {"x": "M N", "r": "M 1"},
     ),
     "max of a sum": (lambda x, y: (x + y).amax(1), lambda x, y: x.amax(1) + y.amax(1), XY),
     "square of a sum": (lambda x: x.sum(1) ** 2, lambda x: (x**2).sum(1), X),
@@ -62,15 +70,21 @@ FALSE = {
     "captured by a product": (lambda x: (x @ x).diagonal(), lambda x: (x * x).sum(1), {"x": "N N"}),
     "eps is not zero": (lambda x: x * (x * x + 1e-30).rsqrt(), lambda x: x.sign(), X),
     "eps of the dtype": (
-        lambda x: F.rms_norm(x, x.shape[1:]), lambda x: F.rms_norm(x, x.shape[1:], eps=1e-6), X,
+        lambda x: F.rms_norm(x, x.shape[1:]),
+        lambda x: F.rms_norm(x, x.shape[1:], eps=1e-6),
+        X,
     ),
     "rounded third": (lambda x: x * 0.333333333 * 3, lambda x: x, X),
     "guarded division": (lambda x: torch.where(x != 0, x / x, 5), torch.ones_like, X),
     "guard far from zero": (
-        lambda x: torch.where(x != 37.25, (x - 37.25) / (x - 37.25), 5), torch.ones_like, X,
+        lambda x: torch.where(x != 37.25, (x - 37.25) / (x - 37.25), 5),
+        torch.ones_like,
+        X,
     ),
     "guarded count": (
-        lambda z, y: torch.where(y >= 0, 1 / count(y), 0).sum(), lambda z, y: z.new_ones(()), LABELS,
+        lambda z, y: torch.where(y >= 0, 1 / count(y), 0).sum(),
+        lambda z, y: z.new_ones(()),
+        LABELS,
     ),
     "empty sum": (
         lambda x: (torch.ones_like(x[:, 1:]) / (x.shape[1] - 1)).sum(1),
@@ -78,14 +92,20 @@ FALSE = {
         X,
     ),
     "condition on other elements": (
-        lambda x: x.sqrt() + x.abs().sum(1, True), lambda x: x.sqrt() + x.sum(1, True), X,
+        lambda x: x.sqrt() + x.abs().sum(1, True),
+        lambda x: x.sqrt() + x.sum(1, True),
+        X,
     ),
     "sign from another element": (
-        lambda x: (x.sqrt() ** 2).abs() + x.abs().sum(1, True), lambda x: x.sqrt() ** 2 + x.sum(1, True), X,
+        lambda x: (x.sqrt() ** 2).abs() + x.abs().sum(1, True),
+        lambda x: x.sqrt() ** 2 + x.sum(1, True),
+        X,
     ),
     "branch at size 1": (lambda x: x * 2 if x.shape[0] == 1 else x, lambda x: x, X),
     "branch on equal sizes": (lambda x: -x if x.shape[0] == x.shape[1] else x, lambda x: x, X),
     "branch at a large size": (lambda x: -x if x.shape[1] > 1000 else x, lambda x: x, X),
+    "comparison as a number": (lambda x: x + (x.shape[0] == 5) * 1.0, lambda x: x, X),
+    "comparison as an operand": (lambda x: x * (x.shape[0] != 5), lambda x: x, X),
     "branch on len": (lambda x: -x if len(x) == 5 else x, lambda x: x, X),
     "bare squeeze": (lambda x: x.squeeze().sum(-1, True).sum(0), lambda x: x.sum().view(1), X),
     "squeezed axis": (lambda x: x.squeeze(1).softmax(-1).sum(), lambda x: x.softmax(1).sum(), X),
@@ -95,9 +115,11 @@ FALSE = {
     "split": (lambda x: sum(p.sum(1) for p in x.split(4, 1)[:2]), lambda x: x.sum(1), X),
     "slice": (lambda x: x[:, :64].sum(1), lambda x: x.sum(1), X),
     "write through a view": (
-        lambda x: [y := x.clone(), y[0].zero_(), y][-1], lambda x: x, X,
+        lambda x: [y := x.clone(), y[0].zero_(), y][-1],
+        lambda x: x,
+        X,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CONDITIONAL)

@@ -13,11 +13,11 @@ from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.aten import (  # noqa: F401 (importing them fills the tables)
     contractions,
-    extended,
     indexing,
     layout,
     pointwise,
     reductions,
+    verifier_only,
 )
 from coda_algebra.ir.aten.registry import EXTENDED, FUSIBLE, Unsupported
 from coda_algebra.ir.node import Node

@@ -44,7 +44,8 @@ def broadcasting(function: Callable[..., Node]) -> Callable[..., Node]:
     return lambda *operands: function(*aligned(*operands))
 
 
-add, sub, mul, div, where = map(broadcasting, (b.add, b.sub, b.mul, b.div, b.where))
+add, sub, mul, div = map(broadcasting, (b.add, b.sub, b.mul, b.div))
+where = broadcasting(b.where)
 
 
 def widened(x: Node) -> Node:

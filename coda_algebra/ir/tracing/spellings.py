@@ -17,7 +17,18 @@ from coda_algebra.ir.tracing.symbolic import SYMBOLIC, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
 
 _LAYOUT_METHODS = frozenset(
-    "view reshape unsqueeze squeeze expand flatten unflatten transpose permute contiguous".split()
+    [
+        "view",
+        "reshape",
+        "unsqueeze",
+        "squeeze",
+        "expand",
+        "flatten",
+        "unflatten",
+        "transpose",
+        "permute",
+        "contiguous",
+    ]
 )
 
 

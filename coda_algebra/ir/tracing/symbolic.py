@@ -16,6 +16,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental import sym_node
 
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.aten.layout import UNBOUNDED
@@ -31,6 +32,7 @@ from coda_algebra.ir.sizes import (
 from coda_algebra.ir.tracing.source import is_users
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OPERATOR_FILES = (torch.__file__, sym_node.__file__)
 
 
 class SizeBranch(Unsupported):
@@ -93,7 +95,7 @@ class _Symbolic:
         return Number(sympy.sympify(exact(value)), float)
 
     def wrap_bool(self, value: bool) -> Truth:
-        return Truth(lambda generic: value)
+        return Truth(lambda: value)
 
     def clone(self) -> _Symbolic:
         return self
@@ -109,13 +111,25 @@ def _binary(function: Callable[..., Any], kind: type | None = None) -> Callable[
     return method
 
 
+def _asked_by_pytorch() -> bool:
+    """Whether the comparison being made is PyTorch's own, in C++ or in Python."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    if frame.f_code.co_filename not in _OPERATOR_FILES:
+        return True
+    while frame.f_back and frame.f_code.co_filename in _OPERATOR_FILES:
+        frame = frame.f_back
+    return not is_users(frame)
+
+
 def _comparison(sign: int, strict: bool, equality: bool = False) -> Callable[..., Truth]:
     def method(self: Number, other: Number) -> Truth:
         if self.kind is float or other.kind is float:
             return Truth(functools.partial(_real_sign, sign * (self.expr - other.expr), strict))
         low, high = (other, self) if sign > 0 else (self, other)
         gap = _arithmetic(_gap, high.expr, low.expr, int(strict))
-        return Truth(functools.partial(_decide, gap, equality))
+        return Truth(functools.partial(_decide, gap, equality, _asked_by_pytorch()))
 
     return method
 
@@ -133,11 +147,11 @@ def _decide(gap: Size, equality: bool, generic: bool) -> bool:
     raise SizeBranch(f"a branch on whether {gap} {'==' if equality else '>='} 0", gap)
 
 
-def _real_sign(gap: sympy.Expr, strict: bool, generic: bool) -> bool:
+def _real_sign(gap: sympy.Expr, strict: bool) -> bool:
     answer = sympy.sympify(gap).is_positive if strict else sympy.sympify(gap).is_nonnegative
-    if answer is None and not generic:
+    if answer is None:
         raise SizeBranch(f"a branch on the sign of {gap}", gap)
-    return answer is not False
+    return bool(answer)
 
 
 class Number(_Symbolic):
@@ -213,7 +227,7 @@ class Number(_Symbolic):
     int_ = guard_float = guard_int
 
     def bool_(self) -> bool:
-        return self.ne(self.wrap_int(0)).decide(False)
+        return self.ne(self.wrap_int(0)).decide()
 
     def _graph_repr(self) -> str:
         return f"{self.expr}"
@@ -226,31 +240,25 @@ class Truth(_Symbolic):
 
     kind = bool
 
-    def __init__(self, decide: Callable[[bool], bool]) -> None:
+    def __init__(self, decide: Callable[[], bool]) -> None:
         self.decide = decide
 
     def sym_not(self) -> Truth:
-        return Truth(lambda generic: not self.decide(generic))
+        return Truth(lambda: not self.decide())
 
     def sym_and(self, other: Truth) -> Truth:
-        return Truth(lambda generic: self.decide(generic) and other.decide(generic))
+        return Truth(lambda: self.decide() and other.decide())
 
     def sym_or(self, other: Truth) -> Truth:
-        return Truth(lambda generic: self.decide(generic) or other.decide(generic))
+        return Truth(lambda: self.decide() or other.decide())
 
     and_, or_ = sym_and, sym_or
 
     def guard_bool(self, *where: Any) -> bool:
-        return self.decide(True)
+        return self.decide()
 
     expect_true = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
-    statically_known_true = guard_bool
-
-    def bool_(self) -> bool:
-        asker = sys._getframe(1)
-        while asker.f_back and asker.f_code.co_name in ("__bool__", "__int__", "promote"):
-            asker = asker.f_back
-        return self.decide(not is_users(asker))
+    statically_known_true = bool_ = guard_bool
 
     def _graph_repr(self) -> str:
         return "<a condition on sizes>"
@@ -266,5 +274,5 @@ def to_torch(size: Size) -> Any:
 def from_torch(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Size | Fraction:
     """The expression behind a symbolic number."""
     if isinstance(value, torch.SymBool):
-        return value.node.decide(False)
+        return value.node.decide()
     return value.node.expr

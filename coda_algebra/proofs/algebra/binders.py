@@ -24,7 +24,7 @@ from coda_algebra.proofs.algebra.factoring import (
     value_of,
 )
 from coda_algebra.proofs.algebra.functions import FUNCTIONS, element, power
-from coda_algebra.proofs.algebra.ranges import by_unknowns, is_integer, sign_of_monomial
+from coda_algebra.proofs.algebra.ranges import by_unknowns, is_integer, sign_of, sign_of_monomial
 from coda_algebra.proofs.algebra.terms import (
     ZERO,
     Atom,
@@ -168,6 +168,13 @@ def _summed(variables: Variables, factors: Monomial) -> Poly:
     if (simpler := _coalesced(variables, body) or _picked(variables, factors)) is not None:
         return summed(*simpler)
     results = [v.args[0] for v in variables if v not in body.free]
+    return product(
+        [*results, *(_closed("sum", *part) for part in _independent(variables, factors))]
+    )
+
+
+def _independent(variables: Variables, factors: Monomial) -> list[tuple[Variables, Poly]]:
+    """Split a product into factors that have no variable in common."""
     groups: list[tuple[set[Atom], list[tuple[Atom, Rational]]]] = []
     for item in factors:
         own, members = set(item[0].free.intersection(variables)), [item]
@@ -175,9 +182,7 @@ def _summed(variables: Variables, factors: Monomial) -> Poly:
             groups.remove(linked)
             own, members = own | linked[0], members + linked[1]
         groups.append((own, members))
-    for own, members in groups:
-        results.append(_closed("sum", tuple(v for v in variables if v in own), monomial(members)))
-    return product(results)
+    return [(tuple(v for v in variables if v in own), monomial(members)) for own, members in groups]
 
 
 def _picked(variables: Variables, factors: Monomial) -> tuple[Variables, Poly] | None:
@@ -299,10 +304,10 @@ def _inner_maximum(body: Poly, kinds: Sequence[str]) -> tuple[Atom, Poly, Poly] 
     for factors, coefficient in body.terms.items():
         for factor, exponent in factors:
             others = tuple(item for item in factors if item[0] is not factor)
-            if factor.kind in kinds and exponent == 1 and coefficient > 0:
-                if sign_of_monomial(others) <= signs.NONNEGATIVE:
-                    scale = Poly({others: coefficient})
-                    found.append((factor, scale, body - Poly({factors: coefficient})))
+            linear = factor.kind in kinds and exponent == 1 and coefficient > 0
+            if linear and sign_of_monomial(others) <= signs.NONNEGATIVE:
+                scale = Poly({others: coefficient})
+                found.append((factor, scale, body - Poly({factors: coefficient})))
     return found[0] if len(found) == 1 else None
 
 
@@ -352,8 +357,12 @@ def _through_monotone(variables: Variables, body: Poly) -> Poly | None:
         return FUNCTIONS["exp"](extreme(total(a.args[0] * e for a, e in factors))) * scale
     if len(factors) == 1 and exponent == 1 and factor.kind in ("sigmoid", "tanh", "erf", "log"):
         return FUNCTIONS[factor.kind](extreme(factor.args[0])) * scale
-    if len(factors) == 1 and exponent > 0 and not isinstance(exponent, int):
+    nonnegative = sign_of_monomial(((factor, 1),)) <= signs.NONNEGATIVE
+    if len(factors) == 1 and 0 < exponent != 1 and (nonnegative or not isinstance(exponent, int)):
         return power(extreme(value_of(factor)), exponent) * scale
+    parts = _independent(variables, factors)
+    if scale > 0 and len(parts) > 1 and all(sign_of(p) <= signs.NONNEGATIVE for _, p in parts):
+        return product(greatest(*part) for part in parts) * scale
     return None
 
 

@@ -34,7 +34,7 @@ class _Printer:
         text = ""
         for factors, coefficient in terms[:MAX_TERMS]:
             text += (" - " if text else "-") if coefficient < 0 else " + " if text else ""
-            text += self.term(factors, abs(coefficient))
+            text += self.term(factors, max(coefficient, -coefficient))
         hidden = len(terms) - MAX_TERMS
         return text + self.either(f" + ({hidden} more)", r" + \dots") if hidden > 0 else text or "0"
 
@@ -68,7 +68,7 @@ class _Printer:
         )
 
     def group(self, text: str, brackets: str = "()") -> str:
-        left, right = brackets
+        left, right = tuple(brackets)
         return self.either(f"{left}{text}{right}", rf"\left{left}{text}\right{right}")
 
     def call(self, name: str, *args: Poly) -> str:

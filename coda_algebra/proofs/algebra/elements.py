@@ -73,7 +73,7 @@ class Elements(Walk):
         for axis, position in enumerate(index):
             for pattern in self.patterns.get((name, axis), ()):
                 indices.align(position, pattern)
-        domain = self.domains.get(name, Domain()) if node.op == "input" else Domain()
+        domain = self.domains.get(node.attrs[0], Domain()) if node.op == "input" else Domain()
         if domain.limit is None:
             integer, boolean = not node.dtype.is_floating_point, node.dtype == torch.bool
             source = Source(name, self.sign[node], integer, boolean)

@@ -38,10 +38,10 @@ _MAX_MULTIPLE_ANGLE = 8
 
 
 def _primes(number: Rational) -> Powers:
-    """A positive rational as powers of constant bases, so that `sqrt(8)` is `2 * sqrt(2)`."""
+    """A rational's magnitude as powers of constant bases, so that `sqrt(8)` is `2 * sqrt(2)`."""
     return [
         (atom("base", constant(int(prime))), sign * int(count))
-        for sign, whole in ((1, number.numerator), (-1, number.denominator))
+        for sign, whole in ((1, abs(number.numerator)), (-1, number.denominator))
         for prime, count in sympy.factorint(whole, limit=1000).items()
     ]
 
@@ -59,7 +59,7 @@ def power(poly: Poly, exponent: Rational) -> Poly:
     """`poly ** exponent`, where that is defined."""
     exponent = tidy(exponent)
     exponential = [*poly.terms.values()] == [1] and all(a.kind == "exp" for a in poly.atoms)
-    if abs(exponent) > MAX_EXPONENT and not exponential:
+    if not -MAX_EXPONENT <= exponent <= MAX_EXPONENT and not exponential:
         raise GaveUp(f"an exponent is above {MAX_EXPONENT}")
     if isinstance(exponent, int) and 0 <= exponent <= MAX_EXPONENT:
         return poly**exponent
@@ -75,7 +75,7 @@ def _power(poly: Poly, exponent: Rational) -> Poly:
         return ZERO
     if isinstance(exponent, int):
         return monomial((a, e * exponent) for a, e in powers) * Fraction(coefficient) ** exponent
-    outside = _primes(abs(coefficient))
+    outside = _primes(coefficient)
     separable = coefficient > 0 and all(_sign(a, e) <= signs.NONNEGATIVE for a, e in powers)
     inside: Powers = []
     corrections = []
@@ -128,7 +128,7 @@ def log(poly: Poly) -> Poly:
         raise Undefined("the log of zero")
     terms = []
     inside: Powers = []
-    for factor, own in [*_primes(abs(coefficient)), *powers]:
+    for factor, own in [*_primes(coefficient), *powers]:
         if factor.kind == "exp":
             terms.append(factor.args[0] * own)
         elif _is_own_root(factor, own):
@@ -174,6 +174,8 @@ def _rotation(angle: Poly) -> tuple[Poly, Poly]:
         count = count if count <= _MAX_MULTIPLE_ANGLE else 1
         step = Poly({factors: tidy(Fraction(coefficient) / count)})
         c, s = _symmetric("cos", step, odd=False), _symmetric("sin", step)
+        if factors == ((atom("constant", label="pi"), 1),) and (2 * coefficient).denominator == 1:
+            count, c, s = int(2 * coefficient) % 4, ZERO, ONE  # quarter turns
         for _ in range(count):
             cosine, sine = cosine * c - sine * s, sine * c + cosine * s
     return cosine, sine
@@ -208,7 +210,7 @@ def magnitude(poly: Poly) -> Poly:
         else monomial([(atom("base", value_of(a) ** 2), Fraction(e) / 2)])
         for a, e in powers
     )
-    return product(sizes) * abs(coefficient)
+    return product(sizes) * max(coefficient, -coefficient)
 
 
 _TOTAL: dict[str, Callable[[Poly], Poly]] = {

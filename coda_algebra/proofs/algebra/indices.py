@@ -28,6 +28,9 @@ from coda_algebra.proofs.algebra.terms import (
     total,
 )
 
+_MAX_RESIDUES = 4
+"""Up to this divisor, a size whose remainder matters is split into a case per remainder."""
+
 
 class Split(Exception):
     """Asks for a variable's range to be cut at `point`, or with `tiles`, into that many tiles of
@@ -38,9 +41,9 @@ class Split(Exception):
 
 
 class Region(NamedTuple):
-    """A box of indices: `index` as the `variables` run over their ranges."""
+    """A box of indices: `position` as the `variables` run over their ranges."""
 
-    index: tuple[Poly, ...]
+    position: tuple[Poly, ...]
     variables: Variables
 
     @staticmethod
@@ -61,7 +64,7 @@ class Region(NamedTuple):
         for start, tiles, width in parts:
             (tile, offset), new = Region.whole([tiles, width], [*taken, *others])
             value = {old: start + tile * width + offset}
-            yield Region(tuple(substitute(i, value) for i in self.index), others + new)
+            yield Region(tuple(substitute(i, value) for i in self.position), others + new)
 
 
 def to_size(poly: Poly) -> Size:
@@ -172,6 +175,11 @@ def divide(index: Poly, divisor: Poly) -> tuple[Poly, Poly]:
                 raise Split(variable, width, tiles)
             if never_negative(variable.args[0] - covered - 1):
                 raise Split(variable, covered)
+    if digits is not None and divisor.is_constant and divisor.offset <= _MAX_RESIDUES:
+        start = remainder - total(variable.poly * stride for variable, stride in digits)
+        for size in (start, *(variable.args[0] for variable, stride in digits if stride == ONE)):
+            if _floor(size, divisor) is None:
+                raise UndecidedSize(to_size(size), int(divisor.offset))
     if digits is not None:
         for carry in (-1, 0, 1):
             shifted = remainder - divisor * carry

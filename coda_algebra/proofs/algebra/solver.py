@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
 from coda_algebra.proofs import signs
-from coda_algebra.proofs.algebra.binders import renamed
+from coda_algebra.proofs.algebra.binders import opened, renamed
 from coda_algebra.proofs.algebra.factoring import value_of
 from coda_algebra.proofs.algebra.ranges import is_whole, largest_value, sign_of, sign_of_atom
-from coda_algebra.proofs.algebra.terms import Atom, Poly, Rational, check_time, workspace
+from coda_algebra.proofs.algebra.terms import ZERO, Atom, Poly, Rational, check_time, workspace
 
 Assumptions = tuple[tuple[Atom, bool], ...]
 
@@ -44,6 +44,7 @@ def implies_zero(given: Assumptions, poly: Poly) -> bool:
     solver = bounded_solver(z3, min(MAX_SECONDS, workspace().deadline - time.monotonic()))
     variables = poly.free.union(*(test.free for test, _ in tests))
     encode = _Encoder(z3, solver, sorted(variables, key=lambda variable: variable.key))
+    encode.name_winners(poly.parts.union(*(test.parts for test, _ in tests)))
     solver.add(*(encode.power(test, 1) == int(holds) for test, holds in tests))
     solver.add(*encode.definedness(poly))
     if (feasible := solver.check()) == z3.sat and len(poly.terms) <= _MAX_TERMS:
@@ -63,6 +64,15 @@ class _Encoder:
             for factors, coefficient in poly.terms.items()
         )
         return z3.Sum(z3.RealVal(0), *terms)
+
+    def name_winners(self, parts: Iterable[Atom]) -> None:
+        """A maximum is attained. Give the index at which it is a variable of its own."""
+        maxima = sorted((a for a in parts if a.kind == "max" and a.is_open), key=lambda a: a.key)
+        attained = {}
+        for factor in maxima[:_MAX_INSTANCES]:
+            winner, attained[factor] = opened(factor, self.variables)
+            self.variables += winner
+        self.solver.add(*(self.power(a, 1) == self.poly(body) for a, body in attained.items()))
 
     def definedness(self, poly: Poly) -> Iterator[Any]:
         """What follows from the atoms of `poly` being defined."""
@@ -109,7 +119,12 @@ class _Encoder:
             yield z3.And(value >= -1, value <= 1)
         elif kind == "exp":
             inner = self.poly(factor.args[0])
-            yield z3.And((value > 1) == (inner > 0), (value < 1) == (inner < 0))
+            known = [
+                (v, a.args[0]) for (a, e), v in self.unknowns.items() if (a.kind, e) == (kind, 1)
+            ]
+            for other, argument in [(1, ZERO), *known[-_MAX_INSTANCES:]]:
+                gap = inner - self.poly(argument)
+                yield z3.And((value > other) == (gap > 0), (value < other) == (gap < 0))
         elif kind == "trunc":
             inner = self.poly(factor.args[0])
             lost = z3.If(inner < 0, value - inner, inner - value)

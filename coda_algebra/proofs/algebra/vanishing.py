@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from coda_algebra.proofs.algebra import binders, solver
@@ -37,6 +37,8 @@ def vanishes(poly: Poly, given: Assumptions = (), depth: int = MAX_DEPTH) -> boo
     if not numerator(poly):
         return True
     tests = [part for part in poly.parts if part.is_indicator and part.is_open]
+    if len(tests) > 1 and solver.implies_zero(given, ONE):
+        return True  # no input falls in this case
     if tests:
         test = min(tests, key=lambda part: part.key)
         return all(_vanishes_if(test, holds, poly, given, depth) for holds in (True, False))
@@ -90,9 +92,10 @@ def _implied(test: Atom, holds: bool, poly: Poly) -> dict[Atom, Poly]:
 def _solution(equation: Poly) -> dict[Atom, Poly]:
     for unknown in sorted(equation.atoms, key=lambda a: (a.kind != "variable", a.key)):
         value = binders.solved_for(unknown, equation)
-        if value is not None and unknown.kind != "size":
-            if is_integer(value) or not is_whole(unknown):
-                return {unknown: value}
+        if value is None or unknown.kind == "size":
+            continue
+        if is_integer(value) or not is_whole(unknown):
+            return {unknown: value}
     return {}
 
 
@@ -184,12 +187,14 @@ def _sources(part: Atom) -> set[object]:
     return {inner.label for inner in part.parts if inner.kind == "element"}
 
 
-def _scales(a: Atom, b: Atom) -> list[Rational]:
+def _scales(a: Atom, b: Atom) -> Sequence[Rational]:
     """Bases are scaled to whole coefficients, so equal ones may differ by a constant factor."""
     if a.kind != "base":
         return [1]
     first, second = a.args[0].terms, b.args[0].terms
-    return sorted({1, *(Fraction(second[m]) / first[m] for m in first if m in second)})[:3]
+    return sorted({Fraction(1), *(Fraction(second[m]) / first[m] for m in first if m in second)})[
+        :3
+    ]
 
 
 def _equal_arguments(a: Atom, b: Atom, scale: Rational, given: Assumptions, depth: int) -> bool:

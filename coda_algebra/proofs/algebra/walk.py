@@ -99,7 +99,7 @@ class Walk(abc.ABC):
         while pending:
             region = pending.pop(0)
             try:
-                pieces.append((region, (yield from body(region.index))))
+                pieces.append((region, (yield from body(region.position))))
             except Split as request:
                 if request.variable not in region.variables:
                     raise

@@ -106,7 +106,17 @@ def _derive_backward(name: str) -> None:
         return _pullback(lambda x: FUSIBLE[name](x, *args, **options), grad, x)[0]
 
 
-for _name in "silu gelu softplus mish hardtanh hardsigmoid hardswish glu mse_loss".split():
+for _name in [
+    "silu",
+    "gelu",
+    "softplus",
+    "mish",
+    "hardtanh",
+    "hardsigmoid",
+    "hardswish",
+    "glu",
+    "mse_loss",
+]:
     _derive_backward(_name)
 
 
