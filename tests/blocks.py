@@ -54,7 +54,7 @@ def _tensor(shape, kind, classes):
         return torch.rand(shape) < 0.9
     x = torch.randn(shape, dtype=torch.float64)
     if kind in ("weight", "frozen"):
-        return x / math.sqrt(shape[-1])
+        return x / math.sqrt(max(shape, default=1))
     return 1 + x / 10 if kind == "gain" else x.cos() if kind == "table" else x
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
@@ -14,9 +14,16 @@ from coda_algebra.planner.placement import Placement, Record, Slot, Target
 from coda_algebra.planner.roles import Role, why_foreign
 from coda_algebra.planner.steps import VIEWS, Kind, Step, is_row_statistic, running_max
 from coda_algebra.planner.storage import Traffic
+from coda_algebra.planner.timing import Where
 from coda_algebra.rules import ROUTINE, reductions
 
-_KINDS: dict[str, Kind] = {"per row": "merge", "per column": "merge"}
+_KINDS: dict[str, Kind] = {
+    "gemm": "gemm",
+    "torch": "torch",
+    "rows": "rows",
+    "per row": "merge",
+    "per column": "merge",
+}
 
 
 class Assembly:
@@ -28,6 +35,8 @@ class Assembly:
         self.names: dict[Node, str] = {}
         self.origins: dict[Node, str] = {}
         self.counts: Counter[str] = Counter()
+        for real, typed in inputs.items():
+            self.label(typed, real)
 
     def view(self, node: Node, base: Node, record: Record) -> Node:
         """The typed form of `node`, a view of `base`, which lies at `record`."""
@@ -45,22 +54,28 @@ class Assembly:
         outputs = [builder.output(target) for target in traffic.writes]
         for target, output in zip(traffic.writes, outputs, strict=True):
             self.stored[index, target] = output
+            self.names.setdefault(output, self._name(target, builder.slot))
             self.label(output, target.node)
-            if output not in self.names:
-                self.names[output] = self._new_name(target, builder.slot)
         for node, typed in builder.typed.items():
-            if all(target.node is not node for target in traffic.writes) and node not in traffic.reads:
+            if (
+                all(target.node is not node for target in traffic.writes)
+                and node not in traffic.reads
+            ):
                 self.label(typed, node)
         maxima = [self.stored[record.slot, record.target] for record in traffic.maxima]
         used = set(ir.topological(outputs, stop=builder.inputs))
         inputs = dict.fromkeys([*(x for x in builder.inputs if x in used), *maxima])
-        kind = _KINDS.get(builder.slot.work, builder.slot.work)
-        outputs = list(dict.fromkeys(outputs))
-        return Step(kind, (*inputs,), (*outputs,), builder.reason(), builder.rules(), (*builder.rounded,))  # type: ignore[arg-type]  # fmt: skip
+        edges = tuple(inputs), tuple(dict.fromkeys(outputs))
+        kind, rounded = _KINDS[builder.slot.work], tuple(builder.rounded)
+        return Step(kind, *edges, builder.reason(), builder.rules(), rounded)
 
-    def _new_name(self, target: Target, slot: Slot) -> str:
-        """A name that says what a value is, for one that the user has not named."""
-        node = target.node
+    def _name(self, target: Target, slot: Slot) -> str:
+        """The user's name, and the form if that is unusual; or else what the value is."""
+        node, dtype = target
+        if name := self.roles.notes[node].name:
+            if dtype is None or (dtype != self.roles.precision[node] and node.op != "sum"):
+                return f"{name}_{ir.dtype_name(dtype) if dtype else 'parts'}"
+            return name
         if node.op in ("sum", "max"):
             stem = "sumexp" if running_max(node) else node.op
         else:
@@ -85,23 +100,16 @@ class _StepBuilder:
         self.typed: dict[Node, Node] = {}
         self.loaded: set[Node] = set()
         roots = [target.node for target in traffic.writes]
-        nodes = ir.topological(roots, stop=self)
+        ends = Where(lambda x: x in slot.accumulators or self._source(x) is not None)
         # Whoever reads a stored tile with its maximum must find that the two agree.
         maxima = [node for node in roots if node.op == "max" and is_row_statistic(node)]
-        compared = set(ir.topological(maxima, stop=self)) if slot.accumulators else set()
-        for node in nodes:
+        compared = set(ir.topological(maxima, stop=ends)) if slot.accumulators else set()
+        tiles = {x.node: x for x in traffic.writes if x.dtype not in (None, self.roles.working)}
+        for node in ir.topological(roots, stop=ends):
             self.typed[node] = self._value(node)
-            for target in traffic.writes:
-                if target.node is node and target.dtype and node in compared:
-                    if target.dtype != self.roles.working and node.dtype.is_floating_point:
-                        self.rounded.append(stored := self.output(target))
-                        self.typed[node] = stored
-                        break
-
-    def __contains__(self, node: object) -> bool:
-        """Whether the step's own computation ends at this node."""
-        assert isinstance(node, Node)
-        return node in self.slot.accumulators or self._source(node) is not None
+            if node in compared and node in tiles and node.dtype.is_floating_point:
+                self.typed[node] = self.output(tiles[node])
+                self.rounded.append(self.typed[node])
 
     def _source(self, node: Node) -> Node | None:
         """The stored value that the node is loaded from."""
@@ -185,7 +193,11 @@ class _StepBuilder:
                 "it starts from values in memory, which no GEMM of this region holds in registers;"
                 " compiling it together with the GEMM that makes them would fuse it"
             )
-        if any(roles.role[x] in (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC) for n in needs for x in n.far):  # fmt: skip
+        if any(
+            roles.role[x] in (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC)
+            for n in needs
+            for x in n.far
+        ):
             return (
                 "it needs a statistic of whole rows or columns of a GEMM's result, which is"
                 " complete only after that GEMM; a row scale that only feeds another GEMM fuses"
@@ -195,17 +207,3 @@ class _StepBuilder:
 
 def _as(node: Node, dtype: torch.dtype) -> Node:
     return ir.cast(node, dtype) if node.dtype.is_floating_point else node
-
-
-def saved_values(steps: Sequence[Step], outputs: Sequence[Node], forward: set[Node]) -> list[Node]:
-    """The values of the `forward` that the backward's steps and outputs read."""
-    found: dict[Node, None] = {}
-    own: set[Node] = set()
-    for reads, writes in [*((step.inputs, step.outputs) for step in steps), (outputs, ())]:
-        for node in reads:
-            while node not in forward and node not in own and node.op in VIEWS:
-                node = node.inputs[0]
-            if node in forward and node not in own:
-                found[node] = None
-        own.update(writes)
-    return list(found)

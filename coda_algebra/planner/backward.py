@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from coda_algebra import ir
-from coda_algebra.ir import Node
-from coda_algebra.planner.derivation import Derivation, Note, Notes, Rewriter, widest
+from coda_algebra.ir import Node, transposes
+from coda_algebra.planner.derivation import Derivation, Note, Notes, Rewriter, rearranged, widest
 from coda_algebra.planner.forward import broadcasts_last, chains, slices_first
 from coda_algebra.planner.heads import descendants
+from coda_algebra.planner.roles import in_rows
 from coda_algebra.planner.steps import viewed
 from coda_algebra.planner.timing import since_last_gemms
-from coda_algebra.rules import Rewrite, layout, reductions, row_scale
+from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ def frontier(pivot: Node, heads: Sequence[Node], wrt: Sequence[Node]) -> tuple[N
     nodes = ir.topological([pivot])
     inner, active = descendants(heads, nodes), varying(nodes, wrt)
     edge = (x for node in nodes if node in inner for x in node.inputs if x not in inner)
-    return tuple(dict.fromkeys(x.inputs[0] if x.op == "permute" else x for x in edge if x in active))
+    return tuple(
+        dict.fromkeys(x.inputs[0] if x.op == "permute" else x for x in edge if x in active)
+    )
 
 
 def differentiate(program: Derivation, request: Request) -> tuple[Derivation, int, list[int]]:
@@ -80,27 +83,30 @@ def differentiate(program: Derivation, request: Request) -> tuple[Derivation, in
     return joint, len(early), reached
 
 
-def _annotate(notes: Notes, totals: Mapping[Node, Node], forward: Derivation) -> None:
+def _annotate(notes: Notes, totals: dict[Node, Node], forward: Derivation) -> None:
     """A gradient takes the name, the line and the dtype of its value."""
     for node, total in totals.items():
         note = forward.notes[node]
         for which in range(2) if node.op == "matmul" else ():
-            product = ir.PRIMITIVES["matmul"].gradient(node, total, which)  # type: ignore[misc]
-            notes[product] = notes[product]._replace(dtype=note.dtype)  # type: ignore[index]
+            product = transposes.of_matmul(node, total, which)
+            notes[product] = notes[product]._replace(dtype=note.dtype)
     for node, total in reversed(totals.items()):
         note, known = forward.notes[node], notes[total]
         for made in ir.topological([total], stop=notes):
             notes.add(made, Note(origin=note.origin))
-        for holder in (total, viewed(total)):
+        for holder in (total, rearranged(total)):
             if holder.op != "input" and holder not in forward.users:
                 notes.add(holder, Note(name=note.name and f"d{note.name}"))
         if note.dtype and total.inputs and total.op != "matmul" and total not in forward.users:
-            notes[total] = notes[total]._replace(dtype=widest([known.dtype or note.dtype, note.dtype]))
+            notes[total] = notes[total]._replace(
+                dtype=widest([known.dtype or note.dtype, note.dtype])
+            )
 
 
 def tidy(program: Derivation, count: int) -> Derivation:
     """Rewrite a forward, its first `count` outputs, together with its backward."""
     program = program.sweep(lambda _, rebuilt: layout.value_of_detach(rebuilt))
+    program = program.sweep(lambda _, rebuilt: row_shift.CANCELLATION(rebuilt))
     program = program.exhaust(lambda _: broadcasts_last)
     program = program.sweep(_transfers(program, count))
     program = program.exhaust(lambda current: _weight_layouts(current, count))
@@ -119,8 +125,7 @@ def _transfers(program: Derivation, count: int) -> Rewriter:
     for output in map(viewed, program.outputs[:count]):
         if (parts := row_scale.scaled(output)) and parts == output.inputs:
             r, x = parts
-            divisor = viewed(r).op == "pow" and viewed(r).attrs[0] < 0  # so it is never zero
-            if divisor and any(node.op == "matmul" for node in since_last_gemms(x)):
+            if row_scale.is_divisor(r) and any(node.op == "matmul" for node in since_last_gemms(x)):
                 scales[x] = r
     forward = _forward(program, count)
 
@@ -134,7 +139,7 @@ def _transfers(program: Derivation, count: int) -> Rewriter:
 
 
 def _weight_layouts(program: Derivation, count: int) -> Rewriter:
-    """Compute each weight's gradient in the weight's own layout, rank-one terms included."""
+    """Compute each weight's gradient in the weight's own layout."""
     forward = _forward(program, count)
 
     def of_products(node: Node) -> bool:
@@ -143,27 +148,12 @@ def _weight_layouts(program: Derivation, count: int) -> Rewriter:
         return node.op == "matmul" and len(program.users[node]) == 1
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
-        users = [user.op if user else "" for user in program.users[node]]
-        if node in forward:
+        if node.op != "permute" or node in forward or not of_products(node.inputs[0]):
             return None
-        if node.op == "permute" and "matmul" not in users and of_products(node.inputs[0]):
-            return layout.transposed_operands(rebuilt)
-        settled = not any(
-            x.op == "permute" and x not in forward and of_products(x.inputs[0])
-            for x in _enclosing(node, program)
-        )
-        return layout.OUTER_PRODUCT(rebuilt) if users == ["add"] and settled else None
+        is_operand = any(user and user.op == "matmul" for user in program.users[node])
+        return None if is_operand else layout.transposed_operands(rebuilt)
 
     return rewrite
-
-
-def _enclosing(node: Node, program: Derivation) -> list[Node]:
-    """The first user of a product beyond the sums and joins that it is a part of."""
-    while node.op in ("matmul", "add", "cat") and (user := program.users[node][0]):
-        if user.op not in ("add", "cat"):
-            return [user]
-        node = user
-    return []
 
 
 def _backward_gemms(node: Node, forward: Container[Node]) -> frozenset[Node]:
@@ -189,17 +179,21 @@ def _stacked_gradients(program: Derivation, count: int) -> Rewriter:
     forward = _forward(program, count)
     groups: dict[object, list[Node]] = {}
     for node in program.nodes:
-        final = not any(program.users[node]) and node not in forward
-        if node.op == "matmul" and node.rank == 2 and final and node.inputs[0].op == "permute":
-            piece = node.inputs[0].inputs[0]
-            if viewed(piece).inputs and piece.op not in ("matmul", "cat") and piece not in forward:
-                if viewed(piece).shape[:1] == piece.shape[:1] and isinstance(piece.shape[1], int):
-                    key = node.inputs[1], program.notes[node].dtype, _backward_gemms(piece, forward)
-                    groups.setdefault(key, []).append(node)
+        is_result = node not in forward and not any(program.users[node])
+        if is_result and node.op == "matmul" and node.inputs[0].op == "permute":
+            (piece,) = node.inputs[0].inputs
+            source = viewed(piece)
+            computed = source.op not in ("input", "matmul") and piece.op != "cat"
+            by_token = node.rank == 2 and in_rows(piece) and source.shape[:1] == piece.shape[:1]
+            if computed and by_token and piece not in forward:
+                key = node.inputs[1], program.notes[node].dtype, _backward_gemms(piece, forward)
+                groups.setdefault(key, []).append(node)
     pieces = {
         node: [member.inputs[0].inputs[0] for member in group]
         for group in groups.values()
         for node in group
         if len(group) > 1
     }
-    return lambda node, rebuilt: layout.stacked_gemms(node, pieces[node]) if node in pieces else None
+    return lambda node, rebuilt: (
+        layout.stacked_gemms(node, pieces[node]) if node in pieces else None
+    )

@@ -24,7 +24,9 @@ class Cost(NamedTuple):
     seconds: float = 0.0
 
     def __add__(self, other: Cost) -> Cost:  # type: ignore[override]
-        return Cost(self.bytes + other.bytes, self.flops + other.flops, self.seconds + other.seconds)
+        return Cost(
+            self.bytes + other.bytes, self.flops + other.flops, self.seconds + other.seconds
+        )
 
 
 def elements(node: Node, sizes: Sizes) -> int:
@@ -60,15 +62,20 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
     chunks = -(-ir.size_value(loop.sliced[0].shape[0], sizes) // loop.rows) if loop else 1
     by_row = {*loop.sliced, *(x for inner in loop.steps for x in inner.outputs)} if loop else ()
     reads = {
-        x: _stored_bytes(x, sizes, x.op in ("sum", "max")) * (1 if viewed(x, by_row) in by_row else chunks)  # fmt: skip
+        x: _stored_bytes(x, sizes, x.op in ("sum", "max"))
+        * (1 if viewed(x, by_row) in by_row else chunks)
         for x in step.inputs
     }
     writes = [
-        _stored_bytes(x, sizes, x in step.partials) * (2 * chunks - 1 if loop and x in loop.summed else 1)  # fmt: skip
+        _stored_bytes(x, sizes, x in step.partials)
+        * (2 * chunks - 1 if loop and x in loop.summed else 1)
         for x in step.outputs
     ]
     products = [node for node in step.body if node.op == "matmul"]
-    moved, itemsize = sum(reads.values()) + sum(writes), products[0].dtype.itemsize if products else 2
+    moved, itemsize = (
+        sum(reads.values()) + sum(writes),
+        products[0].dtype.itemsize if products else 2,
+    )
     bare = sum(reads.get(x, 0) for x in {x for node in products for x in node.inputs})
     bare += sum(elements(node, sizes) * itemsize for node in products)
     cost = kernel(moved, sum(_flops(x, sizes) for x in products), itemsize, max(moved - bare, 0))
@@ -81,15 +88,23 @@ def unfused_cost(step: Step, sizes: Sizes) -> Cost:
     narrowest, total = min(floats, default=4), Cost()
     for node in step.body:
         if node.inputs and node.op not in (*VIEWS, "cast", "detach"):
-            values = [min(elements(x, sizes), elements(viewed(x), sizes)) for x in (node, *node.inputs)]
+            values = [
+                min(elements(x, sizes), elements(viewed(x), sizes)) for x in (node, *node.inputs)
+            ]
             total += kernel(sum(values) * narrowest, _flops(node, sizes), node.dtype.itemsize)
-    return total if total.bytes else kernel(sum(_stored_bytes(x, sizes) for x in step.inputs + step.outputs))  # fmt: skip
+    return (
+        total
+        if total.bytes
+        else kernel(sum(_stored_bytes(x, sizes) for x in step.inputs + step.outputs))
+    )
 
 
 def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
     """Each step of a pass, with the loop that it is in."""
     for part in pass_.steps if pass_ else ():
-        yield from ((step, part) for step in part.steps) if isinstance(part, Loop) else [(part, None)]
+        yield from (
+            ((step, part) for step in part.steps) if isinstance(part, Loop) else [(part, None)]
+        )
 
 
 def pass_cost(pass_: Pass | None, sizes: Sizes) -> Cost:

@@ -73,7 +73,9 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
     if step.kind == "torch":
         return
     products = [node for node in body if node.op == "matmul"]
-    if bool(products) != (step.kind == "gemm") or any(x in body for p in products for x in p.inputs):
+    if bool(products) != (step.kind == "gemm") or any(
+        x in body for p in products for x in p.inputs
+    ):
         yield "multiplies matrices that are not in memory, or is not of the kind that it says"
     if any(node.op in ("permute", "gather") for node in body):
         yield "moves elements between tiles"
@@ -90,6 +92,5 @@ def _in_loop(loop: Loop, before: Collection[Node], later: Collection[Node]) -> I
     edges = ("sliced", "stacked", "summed")
     if not expected or any(set(getattr(loop, x)) != set(getattr(expected, x)) for x in edges):
         yield "a loop's chunks do not add up to its steps"
-    elif loop.live is not None:
-        if viewed(loop.live, before) not in before or not vanish(loop, loop.live):
-            yield "a loop skips rows that add to its results"
+    elif loop.live and not (viewed(loop.live, before) in before and vanish(loop, loop.live)):
+        yield "a loop skips rows that add to its results"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +12,6 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
-from coda_algebra.planner.steps import viewed
 from coda_algebra.rules import Rewrite, Rule
 from coda_algebra.rules.reals import without_casts
 
@@ -34,7 +33,9 @@ class Note(NamedTuple):
     def filled(self, other: Note) -> Note:
         """This note, with its gaps filled from another."""
         rules = tuple(dict.fromkeys(self.rules + other.rules))
-        return Note(self.name or other.name, self.origin or other.origin, self.dtype or other.dtype, rules)  # fmt: skip
+        return Note(
+            self.name or other.name, self.origin or other.origin, self.dtype or other.dtype, rules
+        )
 
 
 class Notes(dict[Node, Note]):
@@ -105,8 +106,15 @@ class Derivation:
                 notes.add(node, Note(dtype=notes[product].dtype, rules=notes[product].rules))
             notes.add(node, Note(origin=note.origin, rules=(*note.rules, rewrite.rule)))
         notes.add(rewrite.result, note)
-        if (core := viewed(rewrite.result)) in made:
+        if (core := rearranged(rewrite.result)) in made:
             notes.add(core, note)
+
+
+def rearranged(node: Node) -> Node:
+    """The value whose elements, all of them, the node only rearranges."""
+    while node.op in ("reshape", "permute"):
+        node = node.inputs[0]
+    return node
 
 
 def _breadth_first(node: Node) -> Iterable[Node]:

@@ -24,7 +24,11 @@ def stored_names(schedule: Schedule) -> dict[Node, str]:
 
 def _is_unshown(node: Node) -> bool:
     floats = node.op == "cast" and node.inputs[0].dtype.is_floating_point
-    return node.op in _UNSHOWN or (floats and node.dtype.is_floating_point)
+    return (
+        node.op in _UNSHOWN
+        or (node.op == "permute" and node.rank > 2 and not viewed(node).inputs)
+        or (floats and node.dtype.is_floating_point)
+    )
 
 
 def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) -> list[str]:
@@ -70,7 +74,7 @@ def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) 
 
 
 def _regrouped(shown: Node, node: Node) -> Node:
-    if shown.rank == node.rank:
+    if shown.rank == node.rank or (shown.op == "input" and node.rank == 2):
         return shown
     if node.rank > 2:
         size = ir.const(ir.product(node.shape[2:]))
@@ -91,12 +95,17 @@ def primitives(step: Step) -> list[str]:
     moved = [*loaded, *(x for x in step.outputs if x not in step.partials)]
     vectors = [x for x in moved if is_row_vector(x) or x.shape[:1] in ((), (1,))]
     running = any(map(running_max, step.outputs))
-    plain = [x for x in step.partials if is_column_statistic(x) or not (running_max(x) or running and x.op == "max")]  # fmt: skip
+    plain = [
+        x
+        for x in step.partials
+        if is_column_statistic(x) or not (running_max(x) or (running and x.op == "max"))
+    ]
     used = {
         "maps": any(node.op not in ("matmul", "sum", "max") for node in body),
         "vectors": bool(vectors),
         "tiles": len(moved) > len(vectors),
-        "tile reductions": bool(plain) or any(x.op in ("sum", "max") for x in body if x not in step.outputs),  # fmt: skip
+        "tile reductions": bool(plain)
+        or any(x.op in ("sum", "max") for x in body if x not in step.outputs),
         "running state": running,
     }
     return [name for name, flag in used.items() if flag]

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.planner.derivation import Derivation, Rewriter
-from coda_algebra.planner.heads import widens
+from coda_algebra.planner.heads import find_heads, widens
 from coda_algebra.planner.steps import is_row_statistic, viewed
 from coda_algebra.planner.timing import Levels, has_many_tokens, since_last_gemms
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
+
+_DEFERRALS = (
+    row_shift.ROW_SHIFT_AND_BIAS,
+    row_shift.ROW_SHIFT,
+    row_shift.BARE_ROW_SHIFT,
+    row_shift.OPERAND_BIAS,
+)
 
 
 def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
     program = program.exhaust(lambda _: broadcasts_last).exhaust(slices_first)
     program = program.exhaust(_earlier_reductions)
-    return program.exhaust(_delayed_scales).exhaust(slices_first).exhaust(_rows_first).exhaust(chains)
+    return (
+        program.exhaust(_delayed_scales).exhaust(slices_first).exhaust(_rows_first).exhaust(chains)
+    )
 
 
 def broadcasts_last(node: Node, rebuilt: Node) -> Rewrite | None:
@@ -56,13 +65,15 @@ def slices_first(program: Derivation, *, through_gemms: bool = False) -> Rewrite
 
 
 def _rows_first(program: Derivation) -> Rewriter:
-    """Rows that are dropped after a widening GEMM, as when logits are shifted, are dropped first."""
+    """Rows that are dropped after a widening GEMM, as shifted logits are, are dropped first."""
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         source = node
         while source.op in ("reshape", "slice") and len(program.users[source.inputs[0]]) == 1:
             source = source.inputs[0]
-        if source is node or not any(x.op == "matmul" and widens(x) for x in since_last_gemms(source)):
+        if source is node or not any(
+            x.op == "matmul" and widens(x) for x in since_last_gemms(source)
+        ):
             return None
         return layout.rows_through_op(rebuilt) if source is viewed(node) else None
 
@@ -153,21 +164,21 @@ def picks(program: Derivation) -> tuple[Derivation, list[tuple[Node, int]]]:
 class _Shifts:
     """Where a mean may be subtracted after a GEMM instead of before it.
 
-    The operand is then rounded with its mean still in it. That is no worse than the user's program
-    only if a GEMM made the value, and the program rounds it as coarsely.
+    The operand is then rounded with its mean still in it. That is like the user's program only if
+    a GEMM made the value, and the program rounds it as coarsely. A head is left alone: its weight
+    is too large to read twice more for the rank-one terms.
     """
 
     def __init__(self, program: Derivation) -> None:
-        self.program, self.levels = program, Levels()
+        self.notes, self.levels = program.notes, Levels()
+        products = [node for node in program.nodes if node.op == "matmul"]
+        dtypes = (self.notes[node].dtype for node in products)
+        self.operand_bytes = min((dtype.itemsize for dtype in dtypes if dtype), default=0)
+        self.products = set(products) - set(find_heads(program.outputs, program.outputs))
 
     @functools.cached_property
     def before_a_gemm(self) -> Container[Node]:
-        return set(ir.topological(x.inputs[0] for x in self.program.nodes if x.op == "matmul"))
-
-    @functools.cached_property
-    def operand_bytes(self) -> int:
-        dtypes = (self.program.notes[x].dtype for x in self.program.nodes if x.op == "matmul")
-        return min((dtype.itemsize for dtype in dtypes if dtype), default=0)
+        return {x for product in self.products for x in since_last_gemms(product.inputs[0])}
 
     def allows(self, variance: Node) -> bool:
         """Whether to expand `sum((x + t) ** 2)`."""
@@ -176,7 +187,7 @@ class _Shifts:
         return x is not None and variance in self.before_a_gemm and self.tolerated(x)
 
     def tolerated(self, x: Node) -> bool:
-        held = self.program.notes[x].dtype
+        held = self.notes[x].dtype
         return bool(held and held.itemsize <= self.operand_bytes and self.levels[x].gemms)
 
 
@@ -185,56 +196,46 @@ def _delayed_scales(program: Derivation) -> Rewriter:
     levels, shifts = Levels(), _Shifts(program)
     returned = {viewed(node) for node in program.outputs}
 
-    def is_scale(r: Node, x: Node, **_: Node) -> bool:
-        return is_row_vector(r) and width(x) != 1 and x.shape[0] in (1, r.shape[0])
-
     def independent(r: Node, x: Node, y: Node) -> bool:
-        if not is_scale(r, x) or (is_row_vector(y) and y.shape[0] == r.shape[0]):
+        if not _is_scale(r, x) or (is_row_vector(y) and y.shape[0] == r.shape[0]):
             return False
         return y.shape[:1] in ((), (1,), r.shape[:1]) and viewed(r) not in since_last_gemms(y)
 
     def no_later(r: Node, x: Node, q: Node) -> bool:
-        return is_scale(r, x) and q.shape == r.shape and levels[q] <= levels[r]
+        return _is_scale(r, x) and q.shape == r.shape and levels[q] <= levels[r]
 
-    def shifted(x: Node, t: Node, **_: Node) -> bool:
-        """The statistics of `x` do not wait for `t`, so `x + t` is all that holds the GEMM up."""
-        return levels[t].late and not levels[x].late and shifts.tolerated(x)
+    def shared(r: Node, x: Node, y: Node) -> bool:
+        return _is_scale(r, x) and _is_scale(r, y)
 
     def delayable(r: Node, x: Node, w: Node) -> bool:
-        if levels[x].late:
-            return _shift(x @ w, shifted) is not None
-        bottleneck = x.op == "matmul" and _narrower(x, w)
-        return levels[r] >= levels[x] or bottleneck
+        bottleneck = x.op == "matmul" and widens(x @ w)  # as in a low-rank adapter
+        return not levels[x].late and (levels[r] >= levels[x] or bottleneck)
 
-    def uncovers(x: Node, b: Node, w: Node) -> bool:
-        parts = row_scale.scaled(x)
-        return bool(parts and levels[parts[0]].late and not levels[b].gemms and delayable(*parts, w))
+    def deferrable(r: Node, x: Node, w: Node, t: Node | None = None, **vectors: Node) -> bool:
+        if levels[x].late or not levels[r].late or not row_scale.is_divisor(r):
+            return False
+        given = all(levels[vector] == (0, False) for vector in vectors.values())
+        return given and (t is None or (levels[t].late and shifts.tolerated(x)))
+
+    def past_gemm(node: Node, rebuilt: Node) -> Rewrite | None:
+        if node.inputs[0] in returned:
+            return None
+        deferrals = (rule(rebuilt, deferrable) for rule in _DEFERRALS if node in shifts.products)
+        return row_scale.ROW_SCALE(rebuilt, delayable) or next(filter(None, deferrals), None)
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         match rebuilt.op:
             case "matmul":
-                if node.inputs[0] in returned:
-                    return None
-                return (
-                    row_scale.ROW_SCALE(rebuilt, delayable)
-                    or row_shift.OPERAND_BIAS(rebuilt, uncovers)
-                    or _shift(rebuilt, shifted)
-                )
+                return past_gemm(node, rebuilt)
             case "mul":
-                return row_scale.SCALE_OF_PRODUCT(rebuilt, independent) or row_scale.MERGE_SCALES(
-                    rebuilt, no_later
-                )
+                outermost = row_scale.SCALE_OF_PRODUCT(rebuilt, independent)
+                return outermost or row_scale.MERGE_SCALES(rebuilt, no_later)
             case "add":
-                return row_scale.SCALE_OF_SUM(rebuilt, lambda r, x, y: is_scale(r, x) and is_scale(r, y))
+                return row_scale.SCALE_OF_SUM(rebuilt, shared)
         return row_scale.scale_of_move(rebuilt)
 
     return rewrite
 
 
-def _shift(product: Node, when: Callable[..., bool]) -> Rewrite | None:
-    return row_shift.ROW_SHIFT(product, when) or row_shift.ROW_SHIFT_WITHOUT_GAIN(product, when)
-
-
-def _narrower(x: Node, w: Node) -> bool:
-    sizes = width(x), w.shape[1]
-    return all(isinstance(size, int) for size in sizes) and sizes[0] < sizes[1]
+def _is_scale(r: Node, x: Node) -> bool:
+    return is_row_vector(r) and width(x) != 1 and x.shape[0] in (1, r.shape[0])

@@ -19,7 +19,12 @@ AGAIN = ("again",)
 def widens(product: Node) -> bool:
     """Whether a product has more columns than its left operand."""
     inner = product.inputs[0].shape[1]
-    return product.rank == 2 and in_rows(product) and isinstance(inner, int) and product.shape[1] > inner  # fmt: skip
+    return (
+        product.rank == 2
+        and in_rows(product)
+        and isinstance(inner, int)
+        and product.shape[1] > inner
+    )
 
 
 def descendants(sources: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
@@ -59,18 +64,11 @@ def find_pivot(heads: Collection[Node], seeded: Sequence[Node]) -> Node | None:
     """The first scalar through which alone the heads reach the seeded outputs."""
     nodes = ir.topological(seeded)
     after = descendants(heads, nodes)
-    for node in nodes:
-        if node in after and ir.product(node.shape) == 1 and node.dtype.is_floating_point:
-            if set(heads).isdisjoint(ir.topological(seeded, stop={node})):
-                return node
+    scalars = (x for x in nodes if ir.product(x.shape) == 1 and x.dtype.is_floating_point)
+    for node in scalars:
+        if node in after and set(heads).isdisjoint(ir.topological(seeded, stop={node})):
+            return node
     return None
-
-
-def loop_members(heads: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
-    """The wide values, their users, and what lies between those: a loop's body."""
-    wide, after = wide_values(heads, nodes), descendants(heads, nodes)
-    touching = [node for node in nodes if node in wide or not wide.isdisjoint(node.inputs)]
-    return after.intersection(ir.topological(touching))
 
 
 def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Derivation:

@@ -57,7 +57,10 @@ def _uses(
         return ([], [], list(step.outputs)) if direct else None
     products = [node for node in step.body if node.op == "matmul"]
     weights = [node.inputs[1] for node in products]
-    if any(_is_transposed(node.inputs[0], per_row) or viewed(node.inputs[1], per_row) in per_row for node in products):  # fmt: skip
+    if any(
+        _is_transposed(node.inputs[0], per_row) or viewed(node.inputs[1], per_row) in per_row
+        for node in products
+    ):
         # It multiplies over the rows, so nothing but the conversion of its result may follow.
         if any(node.op not in ("matmul", "add", "cast") for node in step.body):
             return None
@@ -95,7 +98,7 @@ def _keeps_rows(node: Node, per_row: Collection[Node]) -> bool:
 
 
 def skipping_dead_rows(loop: Loop) -> tuple[Step | Loop, ...]:
-    """If a flag of each row can make all its results zero, compute it first, for the loop to use."""
+    """If a flag can make all of a row's results zero, store it for the loop to skip by."""
     rows = loop.sliced[0].shape[0]
     for flag in (x for step in loop.steps for x in step.body):
         if flag.dtype != torch.bool or flag.shape != (rows, 1):

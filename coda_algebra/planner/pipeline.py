@@ -36,7 +36,9 @@ def plan_region(region: Region, options: Options | None = None) -> Schedule:
 def _planned(region: Region, options: Options) -> Schedule:
     odd = {x for x in _dtypes(region) if x.is_floating_point or x.is_complex} - _ROUNDINGS
     if odd:
-        return unfused(region, f"it computes in {min(map(ir.dtype_name, odd))}, which no kernel does")
+        return unfused(
+            region, f"it computes in {min(map(ir.dtype_name, odd))}, which no kernel does"
+        )
     try:
         return fused(region, options)
     except Exception as error:  # a fault of the planner must not stop training
@@ -135,7 +137,9 @@ def _cotangents(region: Region, program: Derivation) -> dict[int, Node]:
     }
 
 
-def _request(region: Region, program: Derivation, cotangents: Mapping[int, Node]) -> backward.Request:
+def _request(
+    region: Region, program: Derivation, cotangents: Mapping[int, Node]
+) -> backward.Request:
     real = without_casts(list(cotangents.values()))
     for i, node in cotangents.items():
         name = region.graph.names.get(region.graph.outputs[i], f"out{i}")
@@ -165,7 +169,10 @@ def _looped(
         return program, found
     dtypes = (program.notes[node].dtype or node.dtype for node in found)
     sizes = (elements(node, region.example_sizes) for node in found)
-    if sum(n * dtype.itemsize for n, dtype in zip(sizes, dtypes, strict=True)) > options.kept_head_bytes:  # fmt: skip
+    if (
+        sum(n * dtype.itemsize for n, dtype in zip(sizes, dtypes, strict=True))
+        > options.kept_head_bytes
+    ):
         program = heads.recomputed(program, count, found)
     return program, [x for x in program.nodes if x.op == "matmul" and x.attrs == heads.AGAIN]
 

@@ -12,6 +12,7 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows
+from coda_algebra.planner.timing import Where
 from coda_algebra.rules.matching import is_row_vector, width
 
 Work = Literal["gemm", "torch", "rows", "per row", "per column"]
@@ -23,6 +24,10 @@ class Target(NamedTuple):
 
     node: Node
     dtype: torch.dtype | None
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize if self.dtype else 0
 
 
 class Record(NamedTuple):
@@ -63,6 +68,10 @@ class Placement:
             if node.op == "input":
                 self.records[node].append(Record(-1, Target(node, roles.precision[node])))
         self._pending: dict[Target, None] = {}
+        self._backward = False
+
+    def begin_backward(self) -> None:
+        self._backward = True
 
     def operands(self, accumulator: Node) -> list[Target]:
         """What must be in memory before a GEMM starts."""
@@ -74,7 +83,13 @@ class Placement:
         records = [r for r in self.records[node] if r.slot < before and r.target.dtype]
         if dtype is not None:
             records = [r for r in records if r.target.dtype == dtype]
-        return max(records, key=lambda r: (r.target.dtype.itemsize, r.slot), default=None)  # type: ignore[union-attr]
+        return max(records, key=lambda r: (r.target.itemsize, r.slot), default=None)
+
+    def record(self, target: Target, before: int) -> Record:
+        """Like `find`, for a value that is known to be stored."""
+        record = self.find(target.node, before, target.dtype)
+        assert record is not None, "every value is stored before its first reader"
+        return record
 
     def partials(self, node: Node) -> Record | None:
         return next((r for r in self.records[node] if r.target.dtype is None), None)
@@ -85,21 +100,22 @@ class Placement:
         targets: Iterable[Target],
         nodes: Sequence[Node],
         *,
-        backward: bool,
         looped: bool,
     ) -> None:
         """Add slots until all these are done. Any of the `nodes` may find a home in them."""
         waiting, self._pending = list(accumulators), dict.fromkeys(targets)
         while waiting or self._pending:
-            group, work = self._choose(waiting)
-            rows = group[0].shape[0] if group else work[1]
-            slot = Slot("gemm" if group else work[0], rows, backward, looped, group)
+            choice = self._choose(waiting)
+            if isinstance(choice, list):
+                slot = Slot("gemm", choice[0].shape[0], self._backward, looped, choice)
+            else:
+                slot = Slot(*choice, self._backward, looped)
             self._fill(slot, nodes)
-            waiting = [node for node in waiting if node not in group]
+            waiting = [node for node in waiting if node not in slot.accumulators]
 
     # ---- Which step comes next ------------------------------------------------------------------
 
-    def _choose(self, waiting: Sequence[Node]) -> tuple[list[Node], tuple[Work, Size]]:
+    def _choose(self, waiting: Sequence[Node]) -> list[Node] | tuple[Work, Size]:
         """A GEMM whose epilogue lacks nothing; or else other work that may supply what it lacks."""
         groups: dict[object, list[Node]] = {}
         for node in waiting:
@@ -109,20 +125,23 @@ class Placement:
         # A GEMM that no other follows goes first, so that its operands can be freed early.
         followed = frozenset().union(*(self.after[node] - {node} for node in waiting))
         ready = sorted(groups.values(), key=lambda group: not followed.isdisjoint(group))
-        lacking = [self._lacking(group) for group in ready]
+        lacking = [self._lacking(group) | self._unready_partners(group, waiting) for group in ready]
         for group, lacks in zip(ready, lacking, strict=True):
             if not lacks:
-                return group, ("gemm", 0)
-        others = [work for target in self._pending if self._can_start(target, work := self._work(target))]  # fmt: skip
+                return group
+        others = [self._work(target) for target in self._pending if self._can_start(target)]
         for name in ("torch", "rows", "per row"):
             if work := next((work for work in others if work[0] == name), None):
-                return [], work
+                return work
         for group, lacks in zip(ready, lacking, strict=True):
             if not others or all(self.roles.role[x] is Role.ACCUMULATOR for x in lacks):
-                return group, ("gemm", 0)
+                return group
+        if not others and self.pinned:  # each of two epilogues waits for the other's operand
+            self.pinned = {}
+            return self._choose(waiting)
         if not others:
             raise RuntimeError(f"no step can store any of {[t.node for t in self._pending]}")
-        return [], others[0]
+        return others[0]
 
     def _is_stored(self, target: Target) -> bool:
         whole = self.inside.get(target, (target, 0))[0]
@@ -141,10 +160,17 @@ class Placement:
                     lacks |= missing
         return lacks
 
+    def _unready_partners(self, group: Sequence[Node], waiting: Sequence[Node]) -> set[Node]:
+        """The weights, still to be cast, of products that could share the group's operand."""
+        partners = (x for x in waiting if x.op == "matmul" and x.inputs[0] is group[0].inputs[0])
+        weights = (self.operands(x)[1] for x in partners)
+        return {w.node for w in weights if not self._is_stored(w) and not self.after[w.node]}
+
     def _work(self, target: Target) -> tuple[Work, Size]:
         """The kind of step, other than a GEMM, that can store a target, and its rows."""
         node, role = target.node, self.roles.role[target.node]
-        if role is Role.FOREIGN or not in_rows(node) or node in self.roles.generated:
+        unshaped = not in_rows(node) or (node in self.roles.generated and role not in STATISTICS)
+        if role is Role.FOREIGN or unshaped:
             return "torch", 0
         if target.dtype is None:
             (x,) = node.inputs
@@ -182,13 +208,12 @@ class Placement:
             return work == "per column"
         return work == "per row" or node not in self.merged
 
-    def _can_start(self, target: Target, work: tuple[Work, Size], own: Collection[Node] = ()) -> bool:
-        needs = self._needs(target)
-        if work[0] == "torch" and self.roles.role[target.node] in STATISTICS and target.dtype:
-            return self.partials(target.node) is not None
+    def _can_start(self, target: Target, own: Collection[Node] = ()) -> bool:
+        """Whether a step without a GEMM, which already computes `own`, can store a target."""
+        needs, (work, _) = self._needs(target), self._work(target)
         if not all(x in self.home for x in needs.near):
             return False
-        return all(self._available(x, work[0]) or self.roles.base(x) in own for x in needs.far)
+        return all(self._available(x, work) or self.roles.base(x) in own for x in needs.far)
 
     def _suits(self, target: Target, group: Sequence[Node]) -> bool:
         """Whether a target has the shape of this GEMM's epilogue, and a reason to be in it."""
@@ -197,7 +222,7 @@ class Placement:
             return True
         if needs.near.isdisjoint(group) or self._work(target)[1] != rows:
             return False
-        if (rows == 1 and self.roles.tall) or not self.roles.kept.isdisjoint(group):  # type: ignore[attr-defined]
+        if (rows == 1 and self.roles.tall) or not self.roles.kept.isdisjoint(group):
             return False
         widths = {width(x) for x in group}
         pieces = node.inputs if node.op == "cat" and node.attrs[0] == 1 else ()
@@ -208,7 +233,11 @@ class Placement:
     def _fits(self, target: Target, group: Sequence[Node]) -> bool:
         needs = self._needs(target)
         near = all(x in group or x in self.home for x in needs.near)
-        return near and self._suits(target, group) and all(self._available(x, "gemm") for x in needs.far)  # fmt: skip
+        return (
+            near
+            and self._suits(target, group)
+            and all(self._available(x, "gemm") for x in needs.far)
+        )
 
     def _fill(self, slot: Slot, nodes: Sequence[Node]) -> None:
         index, roles, group = len(self.slots), self.roles, slot.accumulators
@@ -218,7 +247,13 @@ class Placement:
             housed = [x for x in tiles if self._fits(Target(x, roles.precision[x]), group)]
         else:
             slot.targets = self._gather(slot.work, slot.rows)
-            cone = ir.topological([t.node for t in slot.targets], stop=_Outside(self, slot))
+            own = {target.node for target in slot.targets}
+
+            def ends(x: Node) -> bool:
+                read = roles.role[x] is not Role.LOCAL or x in roles.kept
+                return x in self.home or (read and x not in own)
+
+            cone = ir.topological([target.node for target in slot.targets], stop=Where(ends))
             tiles = (x for x in cone if roles.storable(x) and x.shape[0] == slot.rows)
             housed = [x for x in tiles if x not in self.home and slot.work == "rows"]
         self.home |= dict.fromkeys([*group, *housed], index)
@@ -236,24 +271,13 @@ class Placement:
         alike = [target for target in self._pending if self._work(target) == (work, rows)]
         taken: list[Target] = []
         own: set[Node] = set()
-        while more := [t for t in alike if t not in taken and self._can_start(t, (work, rows), own)]:
+        while more := [t for t in alike if t not in taken and self._can_start(t, own)]:
             taken += more
             if work == "torch":
                 own.update(target.node for target in more)
             elif work == "rows":
-                row_statistics = (t.node for t in more if self.roles.role[t.node] is Role.ROW_STATISTIC)  # fmt: skip
+                row_statistics = (
+                    t.node for t in more if self.roles.role[t.node] is Role.ROW_STATISTIC
+                )
                 own.update(node for node in row_statistics if node not in self.merged)
         return taken
-
-
-class _Outside:
-    """The nodes at which the work of a slot ends."""
-
-    def __init__(self, placement: Placement, slot: Slot) -> None:
-        self.placement, self.own = placement, {target.node for target in slot.targets}
-
-    def __contains__(self, node: object) -> bool:
-        assert isinstance(node, Node)
-        roles = self.placement.roles
-        read = roles.role[node] is not Role.LOCAL or node in roles.kept
-        return node in self.placement.home or (read and node not in self.own)

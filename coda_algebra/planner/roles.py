@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -115,7 +114,7 @@ def why_foreign(node: Node) -> str:
 class Roles:
     """The roles and needs of a program's nodes. `kept` values are only ever read from memory."""
 
-    def __init__(self, program: Derivation, working: torch.dtype, kept: Collection[Node]) -> None:
+    def __init__(self, program: Derivation, working: torch.dtype, kept: set[Node]) -> None:
         self.notes, self.working, self.kept = program.notes, working, kept
         self.role: dict[Node, Role] = {}
         self.needs: dict[Node, Needs] = {}
@@ -123,7 +122,9 @@ class Roles:
         self.per_group: set[Node] = set()  # one value for each group of columns
         self.precision: dict[Node, torch.dtype] = {}  # the dtype to store it in
         self.tall = has_many_tokens(program.nodes)
-        sizes = {x: (self.notes[x].dtype or working).itemsize for x in program.nodes if x.op == "matmul"}  # fmt: skip
+        sizes = {
+            x: (self.notes[x].dtype or working).itemsize for x in program.nodes if x.op == "matmul"
+        }
         # Beside 16-bit GEMMs, wider ones must not attract epilogues: no kernel could run them.
         self.slow = {x for x, size in sizes.items() if size > 2 and 2 in sizes.values()}
         for node in program.nodes:
@@ -161,7 +162,8 @@ class Roles:
 
     def operands(self, node: Node) -> tuple[Node, ...]:
         """The operands that a kernel computing the node needs values of."""
-        return () if node in self.generated and node.op == "reshape" and node.inputs[0].op == "iota" else node.inputs  # fmt: skip
+        counts_columns = node.op == "reshape" and node.inputs[0].op == "iota"
+        return () if counts_columns and self.role[node] is Role.LOCAL else node.inputs
 
     def storable(self, node: Node) -> bool:
         """Whether a kernel can write the node out as a tile."""
@@ -204,7 +206,9 @@ class Roles:
         for x in self.operands(node):
             if self.role[x] is Role.INPUT or (x in self.generated and not self.is_read(x)):
                 continue
-            if self.is_read(x) or self.role[x] in STATISTICS or foreign:
+            if self.role[x] is Role.VIEW:
+                far.update(self.needs[x].far)
+            elif self.is_read(x) or self.role[x] in STATISTICS or foreign:
                 far.add(x)
             else:
                 (far if self._spreads(x, node) else near).update(self.needs[x].near)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -14,6 +15,7 @@ from coda_algebra.planner.roles import STATISTICS, Role
 from coda_algebra.planner.steps import running_max
 
 _SOURCE, _SINK = "source", "sink"
+_TYPICAL_TOKENS = 4096
 
 
 @dataclass
@@ -29,7 +31,6 @@ class Traffic:
 def choose_storage(
     placement: Placement,
     results: Iterable[Record],
-    elements: Callable[[Node], int],
     memory_price: float,
 ) -> list[Traffic]:
     """Work back from the last slot: each stores what is cheapest for the later ones to start from.
@@ -37,7 +38,7 @@ def choose_storage(
     A byte costs 1 to write, 1 for each step that reads it, and `memory_price` to keep for the
     backward.
     """
-    chooser = _Chooser(placement, elements, memory_price)
+    chooser = _Chooser(placement, memory_price)
     chooser.used.update((record.slot, record.target) for record in results)
     for index in reversed(range(len(placement.slots))):
         chooser.settle(index)
@@ -45,11 +46,9 @@ def choose_storage(
 
 
 class _Chooser:
-    def __init__(
-        self, placement: Placement, elements: Callable[[Node], int], memory_price: float
-    ) -> None:
+    def __init__(self, placement: Placement, memory_price: float) -> None:
         self.placement, self.roles, self.slots = placement, placement.roles, placement.slots
-        self.elements, self.memory_price = elements, memory_price
+        self.memory_price = memory_price
         self.traffic = [Traffic() for _ in self.slots]
         self.used: set[tuple[int, Target]] = set()
         self.hosted = [{target.node for target in slot.targets} for slot in self.slots]
@@ -82,8 +81,12 @@ class _Chooser:
             self._trace(index, self.roles.operands(node))
 
     def _trace(
-        self, index: int, roots: Iterable[Node], settled: int = -1, cut: dict[Node, Record] | None = None
-    ) -> None:  # fmt: skip
+        self,
+        index: int,
+        roots: Iterable[Node],
+        settled: int = -1,
+        cut: dict[Node, Record] | None = None,
+    ) -> None:
         """Follow what slot `index` computes back to what it reads.
 
         Tiles at home in the slot `settled` are recomputed, up to those in the `cut`.
@@ -100,7 +103,7 @@ class _Chooser:
                 self._read(index, node, cut[node])
             elif node in slot.accumulators:
                 for operand in self.placement.operands(node):
-                    record = self.placement.find(operand.node, index, operand.dtype)
+                    record = self.placement.record(operand, index)
                     self.traffic[index].operands[operand] = self._use(record)
             elif self._is_loaded(index, node):
                 self._load(index, node)
@@ -160,7 +163,9 @@ class _Chooser:
         records = {node: self._record(index, node) for node in readers}
         for node, record in records.items():
             cost = self._cost(index, node, record, readers[node])
-            graph.add_edge((node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost}))
+            graph.add_edge(
+                (node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost})
+            )
         graph.add_node(_SINK)
         _, (before, _) = nx.minimum_cut(graph, _SOURCE, _SINK)
         return {
@@ -180,8 +185,7 @@ class _Chooser:
             return None
         dtype = self.roles.precision[node]
         for record in self.placement.records[node]:
-            held = record.target.dtype
-            if record.slot == index and held and held.itemsize >= dtype.itemsize:
+            if record.slot == index and record.target.itemsize >= dtype.itemsize:
                 return record
         return Record(index, Target(node, dtype))
 
@@ -193,4 +197,9 @@ class _Chooser:
         written = record is not None and (index, record.target) not in self.used
         crosses = not self.slots[index].backward and self.slots[max(readers)].backward
         price = len(readers) + written + crosses * self.memory_price
-        return round(4 * price * self.elements(node) * dtype.itemsize)
+        return round(4 * price * _typical_elements(node) * dtype.itemsize)
+
+
+def _typical_elements(node: Node) -> int:
+    """The actual token count plays no part, so that all counts share their kernels."""
+    return math.prod(size if isinstance(size, int) else _TYPICAL_TOKENS for size in node.shape)

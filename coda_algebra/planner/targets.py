@@ -10,7 +10,9 @@ from coda_algebra.planner.placement import Placement, Target
 from coda_algebra.planner.roles import STATISTICS, Role
 
 
-def required(placement: Placement, nodes: Sequence[Node], results: Sequence[Target]) -> list[Target]:
+def required(
+    placement: Placement, nodes: Sequence[Node], results: Sequence[Target]
+) -> list[Target]:
     """The results, the operands of GEMMs, the reductions, and what is viewed or left to PyTorch.
 
     Those that an earlier pass has stored are left out.
@@ -34,44 +36,57 @@ def required(placement: Placement, nodes: Sequence[Node], results: Sequence[Targ
     return [target for target in dict.fromkeys(found) if target not in stored]
 
 
-def share_joins(
+def pieces_of_joins(
     placement: Placement, accumulators: Sequence[Node], targets: Sequence[Target]
-) -> list[Target]:
-    """Drop each GEMM operand that is a piece of a stored join: it is read from there."""
-    roles, dropped = placement.roles, set()
-    users = {target: node for node in accumulators for target in placement.operands(node)}
+) -> dict[Target, tuple[Target, int]]:
+    """The GEMM operands that can be read from a stored join, with the column where each starts."""
+    readers = _readers(placement, accumulators)
+    pieces: dict[Target, tuple[Target, int]] = {}
     for whole in targets:
-        if whole.node.op != "cat" or whole.node.attrs != (1,) or whole not in users:
+        if whole.node.op != "cat" or whole.node.attrs != (1,) or whole not in readers:
             continue
         start = 0
         for part in whole.node.inputs:
-            piece = Target(roles.base(part), whole.dtype)
-            readers = [node for node in accumulators if piece in placement.operands(node)]
-            first = placement.after[whole.node].isdisjoint(readers)
-            first = first and (part is piece.node or part.op == "reshape" and part.inputs[0] is piece.node)
-            if readers and first and piece in targets and piece not in placement.inside:
-                placement.inside[piece] = whole, start
-                dropped.add(piece)
+            piece = Target(part.inputs[0] if part.op == "reshape" else part, whole.dtype)
+            in_time = placement.after[whole.node].isdisjoint(readers.get(piece, ()))
+            if piece in readers and piece in targets and in_time:
+                pieces.setdefault(piece, (whole, start))
             start += part.shape[1]
-    return [target for target in targets if target not in dropped]
+    wholes = {whole for whole, _ in pieces.values()}
+    return {piece: place for piece, place in pieces.items() if piece not in wholes}
 
 
-def worth_recomputing(
-    placement: Placement, accumulators: Sequence[Node], targets: Sequence[Target]
+def recomputed_operands(
+    placement: Placement,
+    accumulators: Sequence[Node],
+    targets: Sequence[Target],
+    memory_price: float,
 ) -> dict[Target, Node]:
-    """Wide operands that a backward epilogue can make again from tiles that it reads anyway."""
-    roles, pinned = placement.roles, {}
-    for user in accumulators:
-        for operand in placement.operands(user):
-            needs = roles.needs[operand.node]
-            saved = placement.find(operand.node, len(placement.slots), operand.dtype)
-            if not saved or roles.role[operand.node] is not Role.LOCAL or not needs.near:
-                continue
-            if not all(widens(product) for x in needs.near for product in roles.products(x)):
-                continue
-            for host in accumulators:
-                fits = host.shape == operand.node.shape and user not in placement.after[host]
-                others = (roles.needs[target.node] for target in targets)
-                if fits and any(needs.near | {host} <= x.near and needs.far <= x.far for x in others):
-                    pinned.setdefault(operand, host)
+    """The backward's operands that an epilogue can make from forward tiles that it reads anyway.
+
+    One that the forward has stored is made again if keeping it costs more than writing it, and if
+    it is a widened one, since those are where the memory goes.
+    """
+    roles, pinned = placement.roles, dict[Target, Node]()
+    others = [roles.needs[target.node] for target in targets]
+    for operand, readers in _readers(placement, accumulators).items():
+        near, far = roles.needs[operand.node]
+        from_forward = near and near.isdisjoint(accumulators)
+        if roles.role[operand.node] is not Role.LOCAL or not from_forward:
+            continue
+        wide = all(widens(product) for x in near for product in roles.products(x))
+        if operand not in targets and (memory_price <= 1 or not wide):
+            continue
+        for host in accumulators:
+            fits = host.shape == operand.node.shape and placement.after[host].isdisjoint(readers)
+            if fits and any(near | {host} <= x.near and far <= x.far for x in others):
+                pinned.setdefault(operand, host)
     return pinned
+
+
+def _readers(placement: Placement, accumulators: Sequence[Node]) -> dict[Target, list[Node]]:
+    readers: dict[Target, list[Node]] = {}
+    for node in accumulators:
+        for operand in placement.operands(node):
+            readers.setdefault(operand, []).append(node)
+    return readers

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
@@ -34,11 +35,16 @@ def has_many_tokens(nodes: Iterable[Node]) -> bool:
     return any(node.shape[0] != 1 for node in products)
 
 
-class _Products:
+@dataclass(frozen=True)
+class Where:
+    """The nodes that pass a test, as a container at which a walk can stop."""
+
+    test: Callable[[Any], bool]
+
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and node.op == "matmul"
+        return self.test(node)
 
 
 def since_last_gemms(node: Node) -> list[Node]:
     """What a value is computed from, back to the nearest GEMMs and including them."""
-    return ir.topological([node], stop=_Products())
+    return ir.topological([node], stop=Where(lambda x: x.op == "matmul"))

@@ -96,7 +96,9 @@ def _last_axis(node: Node) -> Layout:
 
 def _grows(axis: int, node: Node, other: Node) -> bool:
     """Whether an axis that counted as rows only for having size 1 is longer in the neighbour."""
-    moved = any(a.op in ("reshape", "permute") and b in a.inputs for a, b in [(node, other), (other, node)])  # fmt: skip
+    moved = any(
+        a.op in ("reshape", "permute") and b in a.inputs for a, b in [(node, other), (other, node)]
+    )
     return not moved and node.shape[axis] == 1 and other.shape[axis] != 1
 
 
@@ -130,7 +132,7 @@ def _essence(layout: Layout, shape: Shape) -> Layout:
 
 def _through_reshape(layout: Layout, old: Shape, new: Shape) -> Layout | None:
     """Carry a layout across a reshape, unless that mixes rows with columns."""
-    groups = _matching_groups(old, new)
+    groups = matching_groups(old, new)
     if groups is None:
         return None
     sides = []
@@ -153,7 +155,7 @@ def _with(rows: tuple[int, ...], ones: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(rows + ones)) if list(rows) == sorted(rows) else ones + rows
 
 
-def _matching_groups(old: Shape, new: Shape) -> list[tuple[tuple[int, ...], ...]] | None:
+def matching_groups(old: Shape, new: Shape) -> list[tuple[tuple[int, ...], ...]] | None:
     """Cut both shapes into the shortest runs of axes that hold the same elements."""
     shapes = old, new
     pending = [deque(a for a, size in enumerate(shape) if size != 1) for shape in shapes]
@@ -161,7 +163,9 @@ def _matching_groups(old: Shape, new: Shape) -> list[tuple[tuple[int, ...], ...]
     while all(pending):
         runs = [[side.popleft()] for side in pending]
         while True:
-            a, b = (ir.product(s[axis] for axis in run) for s, run in zip(shapes, runs, strict=True))
+            a, b = (
+                ir.product(s[axis] for axis in run) for s, run in zip(shapes, runs, strict=True)
+            )
             if a == b:
                 break
             fixed = isinstance(a, int) and isinstance(b, int)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from coda_algebra import ir, proofs
@@ -81,7 +81,9 @@ def _verify(schedule: Schedule) -> Verdict:
         f"{len(steps)} steps read only what is stored, and {epilogues} epilogues are tile-local",
     ]
     conditions = ["the traced program is defined", *replay.conditions]
-    conditions += ["labels and indices are in range, which each call checks"] * bool(schedule.checks)
+    conditions += ["labels and indices are in range, which each call checks"] * bool(
+        schedule.checks
+    )
     return Verdict("proved", "", tuple(conditions), derivation=tuple(map(proofs.Step, lines)))
 
 
@@ -90,7 +92,10 @@ def _wrong_signature(schedule: Schedule) -> str | None:
     pairs = list(zip(graph.outputs, schedule.forward.outputs, strict=False))
     if second is not None:
         cotangents = second.inputs[len(schedule.saved) :]
-        if (len(cotangents), len(second.outputs)) != (len(schedule.seeded), len(schedule.receivers)):
+        if (len(cotangents), len(second.outputs)) != (
+            len(schedule.seeded),
+            len(schedule.receivers),
+        ):
             return "the backward does not take one cotangent, or give one gradient, for each value"
         if any(x.op != "input" for x in cotangents) or _clash([*graph.inputs, *cotangents]):
             return "a cotangent is not an input of its own"
@@ -142,25 +147,24 @@ class _Replay:
             if flag and seed is None and output in active:
                 raise _Unproved(Verdict("refuted", "an output's cotangent is left out"))
         if request.pivot is not None:
-            beyond = set(ir.topological([request.pivot], stop=request.frontier))
-            leaks = beyond.difference(request.frontier).intersection(request.wrt)
+            cone = ir.topological([request.pivot], stop=request.frontier)
+            inner = [node for node in cone if node not in request.frontier]
+            leaks = request.pivot in backward.varying(inner, [x for x in inner if x in request.wrt])
             if leaks or ir.product(request.pivot.shape) != 1:
                 raise _Unproved(Verdict("refuted", "the chain rule is split at the wrong place"))
 
     def through(self, program: Derivation, stages: Iterable[Stage], gradients: bool) -> Derivation:
         """Apply recorded rewrites, proving each. With `gradients`, they must keep those too."""
         for stage in stages:
-
-            def proved(node: Node, rebuilt: Node, stage: Stage = stage) -> Rewrite | None:
-                if (rewrite := stage.get(node)) is not None:
-                    self.prove(rebuilt, rewrite, gradients)
-                return rewrite
-
-            program = program.sweep(proved)
+            program = program.sweep(functools.partial(self.proved, stage, program.users, gradients))
         return program
 
-    def prove(self, before: Node, rewrite: Rewrite, gradients: bool) -> None:
-        verdict = prove_instance(before, rewrite.result, gradients=gradients)
+    def proved(
+        self, stage: Stage, known: Container[Node], gradients: bool, node: Node, before: Node
+    ) -> Rewrite | None:
+        if (rewrite := stage.get(node)) is None:
+            return None
+        verdict = prove_instance(before, rewrite.result, known, gradients=gradients)
         if not verdict:
             reason = f"a use of the rule {rewrite.rule.name!r} is not proved: {verdict.reason}"
             raise _Unproved(Verdict("unknown", reason))
@@ -170,6 +174,7 @@ class _Replay:
                 raise _Unproved(Verdict("refuted", "an index out of range would pass unnoticed"))
         self.uses[rewrite.rule.name] += 1
         self.conditions |= dict.fromkeys(verdict.conditions)
+        return rewrite
 
 
 def _same(expected: Sequence[Node], actual: Sequence[Node], count: int) -> None:
@@ -190,7 +195,9 @@ def _check_kernel(step: Step) -> bool:
             raise _Unproved(verdict)
     products = [node for node in step.body if node.op == "matmul" and step.kind == "gemm"]
     # The pieces of a wide join are stored one by one.
-    pieces = [x for y in step.outputs for x in (y.inputs if y.attrs == (1,) and y.op == "cat" else [y])]
+    pieces = [
+        x for y in step.outputs for x in (y.inputs if y.attrs == (1,) and y.op == "cat" else [y])
+    ]
     for product in products:
         if width(product) > MAX_GROUP:
             found = proofs.classify(product, pieces, given=step.inputs)

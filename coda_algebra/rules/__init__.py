@@ -23,6 +23,7 @@ ROUTINE = frozenset(
         row_scale.scale_of_move,
         row_scale.SCALE_OF_PRODUCT,
         row_scale.SCALE_OF_SUM,
+        row_shift.CANCELLATION,
         reductions.rows_after_columns,
     ]
 )

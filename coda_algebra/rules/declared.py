@@ -11,10 +11,10 @@ from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
 from coda_algebra.proofs import Domain, Verdict, signs
 from coda_algebra.proofs.definedness import infer_signs
-from coda_algebra.rules.instances import with_derivatives
+from coda_algebra.rules.instances import prove_statement
+from coda_algebra.rules.kinds import Rewrite, Rule
 from coda_algebra.rules.matching import exactly, matches, sizes_of
 from coda_algebra.rules.reals import without_casts
-from coda_algebra.rules.kinds import Rewrite, Rule
 
 _DECLARED: list[Declared] = []
 
@@ -41,10 +41,7 @@ class Declared(Rule):
 
     @functools.cached_property
     def verdict(self) -> Verdict:
-        sides = [self.before, self.after]
-        detaches = any(node.op == "detach" for node in ir.topological(sides))
-        lefts, rights = (with_derivatives(x, sides) if detaches else [x] for x in sides)
-        return proofs.prove_equal(lefts, rights, domains=self.domains)  # type: ignore[arg-type]
+        return prove_statement(self.before, self.after, True, self.domains)
 
     def __call__(self, node: Node) -> Rewrite | None:
         """Rewrite a node of the left side's form, if its operands evidently fit their specs."""
@@ -55,7 +52,9 @@ class Declared(Rule):
             values = {x: value for x, value in found.items() if isinstance(x, Node)}
             if all(self._fits(self.domains[x.attrs[0]], value) for x, value in values.items()):
                 after, *variables = ir.resized([self.after, *values], sizes_of(found))
-                (result,) = ir.substitute([after], dict(zip(variables, values.values(), strict=True)))
+                (result,) = ir.substitute(
+                    [after], dict(zip(variables, values.values(), strict=True))
+                )
                 return self._if_proved(node, ir.reshape(result, node.shape))
         return None
 
@@ -109,7 +108,9 @@ def rule(
     if left.op == "input" or not used[1] <= used[0]:
         raise RuleError(f"the left side of {name!r} does not determine its right side", verdict)
     domains = proofs.parse_inputs(inputs).domains
-    declared = Declared(name=name, effect="a user's rule", before=left, after=right, domains=domains)
+    declared = Declared(
+        name=name, effect="a user's rule", before=left, after=right, domains=domains
+    )
     if not declared.verdict:
         raise RuleError(f"the rule {name!r} may change a gradient", declared.verdict)
     _DECLARED.append(declared)

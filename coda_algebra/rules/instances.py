@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from coda_algebra import ir, proofs
@@ -16,29 +16,31 @@ _ATTEMPTS = ((0, 12), (3, 12), (6, 48))
 _ALLOWED = {"nonzero": signs.NONZERO, "nonnegative": signs.NONNEGATIVE, "positive": signs.POSITIVE}
 
 
-def prove_instance(before: Node, after: Node, *, gradients: bool) -> Verdict:
+def prove_instance(
+    before: Node, after: Node, defined: Container[Node], *, gradients: bool
+) -> Verdict:
     """Decide `before == after`, with the values that both use taken as unknowns.
 
     With `gradients`, a `detach` between those values and the results must not change a gradient.
-    The conditions are only those that `after` adds. The verdict is never "refuted": values that
-    are taken as independent may not be.
+    The conditions are only those that `after` adds to `before` and to the nodes known to be
+    `defined`. The verdict is never "refuted": values that are taken as independent may not be.
     """
     for least, radius in _ATTEMPTS:
         left, right = _nearby(before, radius), _nearby(after, radius)
         edge = {x for side in (left, right) for x, distance in side.items() if distance == radius}
         shared = {x for x in left.keys() & right.keys() if min(left[x], right[x]) >= least}
-        cuts = edge | {x for x in shared if not _is_transparent(x)}
+        cuts = {x for x in edge if x.inputs} | {x for x in shared if not _is_transparent(x)}
         order = ir.topological([before, after], stop=cuts)
         leaves = [node for node in order if node in cuts or node.op == "input"]
         unknowns = {x: ir.input(f"v{i}", x.shape, x.dtype) for i, x in enumerate(leaves)}
-        detached = gradients and any(x.op == "detach" and x not in unknowns for x in order)
-        verdict = _decided(*ir.substitute([before, after], unknowns), detached)
+        verdict = _decided(*ir.substitute([before, after], unknowns), gradients)
         if verdict:
             break
     if not verdict:
         return Verdict("unknown", verdict.reason)
     own = set(ir.topological([before], stop=cuts))
-    risky = _new_partial_ops([x for x in order if x not in own and x not in cuts], own - cuts)
+    added = [x for x in order if x not in own and x not in cuts and x not in defined]
+    risky = _new_partial_ops(added, own - cuts)
     return replace(verdict, conditions=verdict.conditions if risky else ())
 
 
@@ -59,34 +61,46 @@ def _is_transparent(node: Node) -> bool:
 
 
 @functools.lru_cache(maxsize=16384)
-def _decided(before: Node, after: Node, with_gradients: bool) -> Verdict:
-    lefts, rights = [before], [after]
-    if with_gradients:
-        lefts, rights = (with_derivatives(x, [before, after]) for x in (before, after))
-    return prove_where_defined(lefts, rights, refute=False)
+def _decided(before: Node, after: Node, gradients: bool) -> Verdict:
+    return prove_statement(before, after, gradients, refute=False)
 
 
-def prove_where_defined(lefts: Sequence[Node], rights: Sequence[Node], refute: bool = True) -> Verdict:
-    """Decide equality, given that the indices that the left side gathers by are in range."""
-    domains: dict[str | Node, str | Domain] = {}
-    for node in (x for x in ir.topological(lefts) if x.op == "gather"):
+def prove_statement(
+    before: Node,
+    after: Node,
+    gradients: bool,
+    domains: Mapping[str, Domain] | None = None,
+    refute: bool = True,
+) -> Verdict:
+    """Decide `before == after`, given that the indices that `before` gathers by are in range.
+
+    Equal functions have equal gradients, so `gradients` needs more proof only past a `detach`.
+    """
+    sides = [before, after]
+    known: dict[str | Node, str | Domain] = {name: x for name, x in (domains or {}).items()}
+    for node in (x for x in ir.topological([before]) if x.op == "gather"):
         source, index = node.inputs
         while index.op in ("reshape", "permute"):
             index = index.inputs[0]
         if index.op == "input":
-            domains[index] = Domain(signs.NONNEGATIVE, source.shape[node.attrs[0]])
-    return proofs.prove_equal(lefts, rights, domains=domains, refute=refute)
+            known[index] = Domain(signs.NONNEGATIVE, source.shape[node.attrs[0]])
+    detaches = gradients and any(node.op == "detach" for node in ir.topological(sides))
+    lefts, rights = (_with_derivatives(x, sides) if detaches else [x] for x in sides)
+    return proofs.prove_equal(lefts, rights, domains=known, refute=refute)
 
 
-def with_derivatives(result: Node, sides: Sequence[Node]) -> list[Node]:
+def _with_derivatives(result: Node, sides: Sequence[Node]) -> list[Node]:
     """A result, and its gradient for each float input of any of the `sides`."""
     floats = [x for x in ir.topological(sides) if x.op == "input" and x.dtype.is_floating_point]
     found = ir.gradients([result], [ir.input("cotangent", result.shape, result.dtype)], floats)
-    return [result, *(y or ir.full(x.shape, 0, x.dtype) for x, y in zip(floats, found, strict=True))]
+    return [
+        result,
+        *(y or ir.full(x.shape, 0, x.dtype) for x, y in zip(floats, found, strict=True)),
+    ]
 
 
 def _new_partial_ops(added: Sequence[Node], replaced: Collection[Node]) -> list[Node]:
-    """The divisions, roots and logs that a rewrite adds, unless their operands' signs allow them."""
+    """The divisions, roots and logs that a rewrite adds, and that might be undefined."""
     moved = {(node.op, node.attrs) for node in replaced}
     risky = []
     for node in added:

@@ -14,7 +14,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.proofs import Verdict
 from coda_algebra.proofs.specs import parse_size
-from coda_algebra.rules.instances import prove_where_defined
+from coda_algebra.rules.instances import prove_statement
 from coda_algebra.rules.matching import Bindings, by_rows, matches, pointwise
 from coda_algebra.rules.reals import REAL
 
@@ -34,6 +34,8 @@ class Rule:
     effect: str
     needs_range: bool = False
     """It stores values before they are normalised, which can overflow float16."""
+    keeps_gradients: bool = True
+    """Otherwise it may only be applied once the gradients are derived."""
 
     @property
     def statements(self) -> Sequence[tuple[Node, Node]]:
@@ -44,7 +46,7 @@ class Rule:
     def verdict(self) -> Verdict:
         """The proof of all the statements."""
         # Two statements may use one name for variables of different shapes.
-        verdicts = [prove_where_defined([left], [right]) for left, right in self.statements]
+        verdicts = [prove_statement(*sides, self.keeps_gradients) for sides in self.statements]
         conditions = dict.fromkeys(x for verdict in verdicts for x in verdict.conditions)
         failed = next((verdict for verdict in verdicts if not verdict), None)
         return replace(verdicts[0], conditions=tuple(conditions)) if failed is None else failed
@@ -120,14 +122,14 @@ class Law(Rule):
 
 
 def law(
-    name: str, cases: Callable[[], Sequence[Any]], *, needs_range: bool = False
+    name: str, cases: Callable[[], Sequence[Any]], **flags: bool
 ) -> Callable[[Callable[..., Node | None]], Law]:
     """Make a law of a function. The first line of its docstring is the law's effect."""
 
     def declare(rewrite: Callable[..., Node | None]) -> Law:
         effect = (inspect.getdoc(rewrite) or name).splitlines()[0]
         effect = effect[0].lower() + effect[1:].rstrip(".")
-        return Law(name=name, effect=effect, needs_range=needs_range, rewrite=rewrite, cases=cases)
+        return Law(name=name, effect=effect, rewrite=rewrite, cases=cases, **flags)
 
     return declare
 

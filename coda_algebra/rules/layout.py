@@ -117,14 +117,6 @@ TOKENS_FIRST = Identity(
     shapes={"w": "N K", "x": "K M"},
 )
 
-OUTER_PRODUCT = Identity(
-    name="outer product",
-    effect="a product over one term is elementwise, and needs no GEMM",
-    before=lambda x, y: x @ y,
-    after=lambda x, y: x * y,
-    shapes={"x": "M 1", "y": "1 N"},
-)
-
 
 def _broadcast_maps() -> list[Node]:
     spread = ir.expand(variable("r", "M 1"), ("M", "N"))
@@ -177,7 +169,7 @@ def chained_gemms(node: Node, products: Sequence[Node], others: Sequence[Node]) 
     return functools.reduce(ir.add, [*products, *others])
 
 
-@law("value of a detach", lambda: [ir.detach(variable("x", "M N"))])
+@law("value of a detach", lambda: [ir.detach(variable("x", "M N"))], keeps_gradients=False)
 def value_of_detach(node: Node) -> Node | None:
     """Once gradients are derived, a detached value is the value."""
     return node.inputs[0] if node.op == "detach" else None

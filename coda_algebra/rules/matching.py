@@ -40,7 +40,9 @@ def matches(pattern: Node, node: Node, bindings: Bindings, fit: Fit) -> Iterator
     """Yield every way to extend `bindings` so that the pattern becomes the node."""
     is_variable = pattern.op == "input"
     is_view = pattern.op in ("reshape", "permute") and pattern.inputs[0].op == "input"
-    if not (is_variable or is_view or (pattern.op, len(pattern.inputs)) == (node.op, len(node.inputs))):  # fmt: skip
+    if not (
+        is_variable or is_view or (pattern.op, len(pattern.inputs)) == (node.op, len(node.inputs))
+    ):
         return
     fitted = fit(pattern, node, bindings)
     if fitted is None:
@@ -102,7 +104,9 @@ def exactly(pattern: Node, node: Node, bindings: Bindings) -> Bindings | None:
     fitted = _unified(zip(pattern.shape, node.shape, strict=False), bindings)
     if fitted is None or pattern.rank != node.rank:
         return None
-    if pattern.op == "input" or (pattern.op in ("reshape", "permute") and not pattern.inputs[0].inputs):
+    if pattern.op == "input" or (
+        pattern.op in ("reshape", "permute") and not pattern.inputs[0].inputs
+    ):
         return fitted
     if len(pattern.attrs) != len(node.attrs):
         return None

@@ -8,8 +8,8 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.rules.matching import is_row_vector, row_sum, width
 from coda_algebra.rules.kinds import Identity, law, variable
+from coda_algebra.rules.matching import is_row_vector, row_sum, width
 
 
 def _per_tile(reduce: Callable[[Node], Node], x: Node) -> Node:
@@ -61,7 +61,7 @@ BLOCK_LOGSUMEXP = Identity(
 
 
 def splitting(reduction: Node, running: bool) -> Identity:
-    """The rule by which a reduction's partials merge. With `running`, it is a sum of exponentials."""
+    """The rule by which partials merge. With `running`, they are sums of exponentials."""
     return BLOCK_LOGSUMEXP if running else PARTIAL_MAXIMA if reduction.op == "max" else PARTIAL_SUMS
 
 

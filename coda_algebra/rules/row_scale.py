@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.rules.matching import is_row_vector, row_sum
 from coda_algebra.rules.kinds import Identity, law, variable
+from coda_algebra.rules.matching import is_row_vector, row_sum
 
 ROW_SCALE = Identity(
     name="row-scale commutation",
@@ -64,6 +64,12 @@ def scaled(node: Node) -> tuple[Node, Node] | None:
             if is_row_vector(r) and r.shape[0] == node.shape[0]:
                 return r, x
     return None
+
+
+def is_divisor(r: Node) -> bool:
+    """Whether a scale is a negative power, and so is never zero."""
+    r = r.inputs[0] if r.op == "reshape" else r
+    return r.op == "pow" and r.attrs[0] < 0
 
 
 def _column_moves() -> list[Node]:

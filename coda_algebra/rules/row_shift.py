@@ -3,36 +3,64 @@
 from __future__ import annotations
 
 from coda_algebra import ir
-from coda_algebra.rules.matching import row_sum, width
+from coda_algebra.ir import Node
 from coda_algebra.rules.kinds import Identity
+from coda_algebra.rules.matching import row_sum, width
 
 _SHIFTED = {"x": "M K", "t": "M 1"}
+_SHAPES = _SHIFTED | {"r": "M 1", "g": "1 K", "b": "1 K", "w": "K N"}
 
-ROW_SHIFT = Identity(
-    name="row shift",
-    effect="a norm's mean becomes a rank-one term in the next GEMM's epilogue",
-    before=lambda x, t, g, w: ((x + t) * g) @ w,
-    after=lambda x, t, g, w: (x * g) @ w + t * (g @ w),
-    shapes=_SHIFTED | {"g": "1 K", "w": "K N"},
-    needs_range=True,
-)
 
-ROW_SHIFT_WITHOUT_GAIN = Identity(
-    name="row shift without a gain",
-    effect=ROW_SHIFT.effect,
-    before=lambda x, t, w: (x + t) @ w,
-    after=lambda x, t, w: x @ w + t * (ir.full((1, w.shape[0]), 1, w.dtype) @ w),
-    shapes=_SHIFTED | {"w": "K N"},
-    needs_range=True,
-)
+def _affine(x: Node, t: Node | None, g: Node | None) -> Node:
+    x = x + t if t else x
+    return x * g if g else x
 
-OPERAND_BIAS = Identity(
-    name="bias through a GEMM",
-    effect="a bias on the operand becomes a bias on the result, and uncovers the row scale",
-    before=lambda x, b, w: (x + b) @ w,
-    after=lambda x, b, w: x @ w + b @ w,
-    shapes={"x": "M K", "b": "1 K", "w": "K N"},
-    needs_range=True,
+
+def _normalized(
+    r: Node, x: Node, w: Node, t: Node | None = None, g: Node | None = None, b: Node | None = None
+) -> Node:
+    scaled = r * _affine(x, t, g)
+    return (scaled + b if b else scaled) @ w
+
+
+def _deferred(
+    r: Node, x: Node, w: Node, t: Node | None = None, g: Node | None = None, b: Node | None = None
+) -> Node:
+    """`r * ((x * g) @ w + t * (g @ w)) + b @ w`.
+
+    Only `r` and `t` take their gradients from that form, which has them ready a GEMM early. The
+    others take theirs from the product as it was, where no large terms have to cancel.
+    """
+    operand = _affine(x, t and ir.detach(t), g)
+    original = (operand + b / ir.detach(r) if b else operand) @ w
+    result = ir.detach(_affine(x, None, g) @ w) + (original - ir.detach(original))
+    if t:
+        result = result + t * ir.detach((g or ir.full((1, x.shape[1]), 1, x.dtype)) @ w)
+    return r * result + ir.detach(b @ w) if b else r * result
+
+
+def _deferral(name: str, variables: str) -> Identity:
+    return Identity(
+        name=name,
+        effect="a norm's mean and bias become rank-one terms in the next GEMM's epilogue",
+        before=_normalized,
+        after=_deferred,
+        shapes={name: _SHAPES[name] for name in variables.split()},
+        needs_range=True,
+    )
+
+
+ROW_SHIFT_AND_BIAS = _deferral("row shift and bias", "r x t g b w")
+ROW_SHIFT = _deferral("row shift", "r x t g w")
+BARE_ROW_SHIFT = _deferral("row shift without a gain", "r x t w")
+OPERAND_BIAS = _deferral("bias through a GEMM", "r x b w")
+
+CANCELLATION = Identity(
+    name="cancellation",
+    effect="a term that only carried a gradient is dropped",
+    before=lambda x, y: x + (y - y),
+    after=lambda x, y: x,
+    shapes={"x": "M N", "y": "M N"},
 )
 
 SHIFTED_SUM = Identity(

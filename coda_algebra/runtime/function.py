@@ -26,7 +26,7 @@ def executors(schedule: Schedule, device: torch.device) -> tuple[Executor, Execu
     """Return what runs the forward and the backward on a device."""
     if gpu.is_hopper(device):
         return gpu.executors(schedule)
-    backward = schedule.backward and reference.executor(schedule.backward)
+    backward = reference.executor(schedule.backward) if schedule.backward else None
     return reference.executor(schedule.forward), backward
 
 

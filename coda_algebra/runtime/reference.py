@@ -6,9 +6,9 @@ rounds only where it stores. Partials lie along a last axis of their own.
 
 from __future__ import annotations
 
-import functools
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ Memory = MutableMapping[Node, Tensor]
 
 
 def executor(pass_: Pass, tile: int = TILE) -> Executor:
-    """Return a function from the pass's inputs and the values of the size symbols to its outputs."""
+    """Return a function from the pass's inputs and the size symbols' values to its outputs."""
     # A partial is the only reduction that a pass can take as an input: see `Step`.
     partials = {x for step in unrolled(pass_.steps) for x in step.partials}
     partials |= {x for x in pass_.inputs if x.op in ("sum", "max")}
@@ -47,10 +47,10 @@ def executor(pass_: Pass, tile: int = TILE) -> Executor:
     return run
 
 
-class _Context:
-    def __init__(self, sizes: Sizes, device: torch.device | None, rows: int | None = None) -> None:
-        self.sizes, self.device = sizes, device
-        self.rows = rows  # in a loop, how many the current chunk has
+class _Context(NamedTuple):
+    sizes: Sizes
+    device: torch.device | None
+    rows: int | None = None  # in a loop, how many the current chunk has
 
 
 Runner = Callable[[Memory, _Context], None]
@@ -71,14 +71,16 @@ def _sequence(
     tile: int,
 ) -> Runner:
     """Run steps in order, and free each value after its last use."""
-    stored, last_use = set(given), {}
+    stored, last_use = set(given), dict[Node, int]()
     for i, step in enumerate(steps):
         for inner in unrolled([step]):
             last_use |= {viewed(x, stored): i for x in inner.inputs}
             stored.update(inner.outputs)
     for node in (*given, *kept):
         last_use.pop(viewed(node, stored), None)
-    runners = [(_loop if isinstance(x, Loop) else _step)(x, partials, tile) for x in steps]  # type: ignore[operator]
+    runners = [
+        _loop(x, partials, tile) if isinstance(x, Loop) else _step(x, partials, tile) for x in steps
+    ]
     freed = [[node for node, last in last_use.items() if last == i] for i in range(len(steps))]
 
     def run(memory: Memory, context: _Context) -> None:
@@ -116,7 +118,10 @@ def _step(step: Step, partials: Container[Node], tile: int) -> Runner:
     body, split = step.body, step.partials
     wide = any(node.dtype == torch.float64 for node in (*body, *step.inputs))
     working = None if step.kind == "torch" else torch.float64 if wide else torch.float32
-    last_use = {x: node for node in body for x in node.inputs if x not in step.outputs}
+    last_use = {x: node for node in body for x in node.inputs}
+    for node in split:  # each tile's sum of exponentials starts again from the unshifted values
+        if top := running_max(node):
+            last_use.pop(top.inputs[0], None)
 
     def run(memory: Memory, context: _Context) -> None:
         values = {x: _load(x, memory, partials, context) for x in step.inputs}
@@ -131,7 +136,7 @@ def _step(step: Step, partials: Container[Node], tile: int) -> Runner:
             if node in step.rounded:
                 values[node] = memory[node]
             for x in node.inputs:
-                if last_use.get(x) is node and not (split and x in _paired_operands(step)):
+                if last_use.get(x) is node:
                     values.pop(x, None)
 
     return run
@@ -141,11 +146,6 @@ def _may_alias(node: Node) -> bool:
     while node.op == "cast":
         node = node.inputs[0]
     return ir.PRIMITIVES[node.op].kind in ("leaf", "layout") and node.op != "cat"
-
-
-@functools.lru_cache(maxsize=1024)
-def _paired_operands(step: Step) -> set[Node]:
-    return {top.inputs[0] for top in map(running_max, step.outputs) if top}
 
 
 def _compute(
