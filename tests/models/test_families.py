@@ -1,5 +1,7 @@
 """Whole models, unpatched: the loss, the logits and every gradient are eager's."""
 
+import functools
+
 import pytest
 import torch
 import transformers as hf
@@ -39,15 +41,18 @@ def test_dropout_draws_eagers_masks_on_the_gpu():
     assert (logits[1] - logits[0]).norm() < 0.03 * logits[0].norm()
 
 
+@functools.cache
 def plan_of(family, layers):
-    model = zoo.language_model(family, "meta", num_hidden_layers=layers)
-    return ca.plan(model, **zoo.batch("meta", (4, 256)))
+    widths = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    model = zoo.language_model(family, "meta", num_hidden_layers=layers, **widths, **heads)
+    return ca.plan(model, **zoo.batch("meta", (4, 2048)))
 
 
 def launches_per_layer(family, direction, *kinds):
-    plans = plan_of(family, 2), plan_of(family, 4)
-    two, four = (sum(len(steps(plan, direction, kind)) for kind in kinds) for plan in plans)
-    return (four - two) / 2
+    plans = plan_of(family, 2), plan_of(family, 3)
+    two, three = (sum(len(steps(plan, direction, kind)) for kind in kinds) for plan in plans)
+    return three - two
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
