@@ -86,6 +86,11 @@ def _mix(node: Node, operands: Sequence[Footprint]) -> Mix:
         return common & (Mix.SEPARABLE | (Mix.SUM if node.op == "add" else Mix.PRODUCT))
     if node.op == "where" and not operands[0].waits_for:
         return common & Mix.SEPARABLE
+    # An element is the maximum if it is its tile's, and that is the row's: so argmax merges.
+    if node.op == "eq" and node.inputs[1].op == "max" and node.inputs[1].inputs == node.inputs[:1]:
+        return common & (Mix.PRODUCT | Mix.SEPARABLE)
+    if node.op == "where" and not any(branch.waits_for for branch in operands[1:]):
+        return common & (Mix.PRODUCT | Mix.SEPARABLE)
     if (node.op, True) in (("exp", Mix.SUM in common), ("pow", Mix.PRODUCT in common)):
         return Mix.PRODUCT | Mix.SEPARABLE
     if node.op == "log" and Mix.PRODUCT in common:
@@ -120,8 +125,9 @@ class Footprints(Walk):
         fixed = isinstance(size, int) and size <= MAX_GROUP and size not in self.accumulator.shape
         return fixed or size == 1 or size in self.group
 
-    def named(self, element: Index) -> str:
-        return f"{self.name}[{', '.join(map(show, element))}]"
+    def named(self, element: Index, spanned: frozenset[Atom] = frozenset()) -> str:
+        positions = (":" if position.free & spanned else show(position) for position in element)
+        return f"{self.name}[{', '.join(positions)}]"
 
     def spread(self, shape: ir.Shape, index: Index, used: frozenset[Atom]) -> Size | None:
         """The size of a long axis along which the same groups are needed again and again."""
@@ -136,7 +142,9 @@ class Footprints(Walk):
             return Footprint({group: index}, _variables(index))
         if node in self.cotangents:
             output = yield self.cotangents[node], index
-            return Footprint(output.groups, _variables(index), upstream=bool(output.groups))
+            fault = output.fault and "needs the gradient of an output that lies in no one tile"
+            upstream = bool(output.groups) or output.is_mixed
+            return Footprint(output.groups, _variables(index), upstream=upstream, fault=fault)
         if node not in self.active:
             return Footprint(varying=_variables(index))
         if not ir.is_elementwise(node.op):
@@ -199,15 +207,14 @@ class Footprints(Walk):
         if not across and (every.groups or all(map(self.is_small, extents))):
             return replace(every, varying=every.varying - bound)
         element = next(iter(every.groups.values()), None)
-        ranges = ", ".join(f"{show(v.poly)} < {show(v.args[0])}" for v in pieces[0][0].variables)
-        reads = every.waits_for if element is None else f"{self.named(element)} for all {ranges}"
+        reads = f"the other tiles of {self.named(element, bound)}" if element else every.waits_for
         needed = Mix.SEPARABLE if node.op != "max" else Mix.SUM | Mix.PRODUCT
         fault = every.fault
         if any(not term.mix & needed for term in terms):
-            fault = fault or f"reduces values that each need {every.waits_for}, in other tiles"
+            fault = fault or f"reduces values that each need {every.waits_for}"
         used = frozenset().union(*map(_variables, every.groups.values()))
         if element and (size := self.spread(node.shape, index, used)) is not None:
-            fault = fault or f"is one of {size} that each need {reads}, in other tiles"
+            fault = fault or f"is one of {size} that each need {reads}"
         self.running |= any(term.is_mixed and term.waits_for for term in terms)
         given = bool(self.cotangents) and not every.upstream
         waits_for = "" if given else reads

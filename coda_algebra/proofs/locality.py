@@ -29,6 +29,7 @@ from coda_algebra.proofs.specs import ClaimError, at_users_line, parse_inputs
 Kind = Literal["local", "partial", "nonlocal"]
 KINDS: tuple[Kind, ...] = ("local", "partial", "nonlocal")
 
+_MANY_TILES = 2**20
 _MAX_GROUPINGS = 32
 _MAX_SIZE_CASES = 8
 
@@ -101,7 +102,11 @@ def classify_backward(
         if grad is not None
     }
     # A cotangent lies where its output does, so an output that is out of place counts here too.
-    placed = {f"the gradient of output {i}": c for i, c in enumerate(cotangents)}
+    placed = {
+        f"the gradient of output {i}": c
+        for i, c in enumerate(cotangents)
+        if c.dtype.is_floating_point
+    }
     result = _classified(
         holes[accumulator], labelled | placed, set(), cotangents, _name(accumulator)
     )
@@ -152,7 +157,7 @@ def _classified(
     name = name or (accumulator.attrs[0] if accumulator.op == "input" else "acc")
     results = []
     for group in _groupings(accumulator, [node for node in order if node in active]):
-        with Workspace().active():
+        with Workspace(least_size=_MANY_TILES).active():
             walk = Footprints(accumulator, group, active, cotangents, name)
             found = [_of_output(walk, label, node) for label, node in outputs.items()]
         worst = max(found, key=_severity, default=Locality("local"))
@@ -208,7 +213,7 @@ def _of_output(walk: Footprints, label: str, node: Node) -> Locality:
 
     try:
         pieces = walk.run(walk.over(node.shape, (), judged))
-    except GaveUp as error:
+    except (GaveUp, UndecidedSize) as error:
         return Locality("nonlocal", reason=f"{label} cannot be followed: {error}")
     return max((result for _, result in pieces), key=_severity, default=Locality("local"))
 
@@ -220,7 +225,7 @@ def _fault(walk: Footprints, node: Node, index: Index, footprint: Footprint) -> 
     if footprint.waits_for:
         used = footprint.statistic or frozenset()
         spread = footprint.groups or walk.spread(node.shape, index, used) is not None
-        return f"needs {footprint.waits_for}, in other tiles" if spread else ""
+        return f"needs {footprint.waits_for}" if spread else ""
     for group, element in footprint.groups.items():
         used = frozenset().union(*(position.free for position in element))
         misplaced = walk.spread(node.shape, index, used) is not None

@@ -77,6 +77,7 @@ CASES = {
     "amax": (lambda acc: acc.abs().amax(), ACC, PARTIAL, LOCAL),
     "logsumexp": (lambda acc: acc.logsumexp(1), ACC, PARTIAL, LOCAL),
     "manual_logsumexp": (manual_lse, ACC, PARTIAL, LOCAL),
+    "argmax": (lambda acc: acc.argmax(1), ACC, PARTIAL, LOCAL),
     "variance": (lambda acc: acc.var(1), ACC, PARTIAL, LOCAL),
     "row_dot": (lambda acc, t: (acc * t).sum(1), ACC | {"t": "M N"}, PARTIAL, LOCAL),
     "loss": (lambda acc, y: F.cross_entropy(acc, y), ACC | {"y": "M; index N"}, PARTIAL, LOCAL),
@@ -102,11 +103,11 @@ CASES = {
     "difference": (lambda acc: acc[:, 1:] - acc[:, :-1], ACC, NONLOCAL, NONLOCAL),
     "first_column": (lambda acc: acc - acc[:, :1], ACC, NONLOCAL, NONLOCAL),
     "symmetrized": (lambda acc: acc + acc.T, {"acc": "N N"}, NONLOCAL, NONLOCAL),
-    "flip": (lambda acc: acc.flip(1), ACC, NONLOCAL, None),
-    "cumsum": (lambda acc: acc.cumsum(1), ACC, NONLOCAL, None),
-    "second_gemm": (lambda acc, w: acc @ w, ACC | {"w": "N K"}, NONLOCAL, None),
-    "scales_another": (lambda acc, t: t * rstd(acc), ACC | {"t": "M N"}, NONLOCAL, None),
-    "two_passes": (lambda acc: (acc - acc.mean(1, True)).abs().sum(1), ACC, NONLOCAL, None),
+    "flip": (lambda acc: acc.flip(1), ACC, NONLOCAL, NONLOCAL),
+    "cumsum": (lambda acc: acc.cumsum(1), ACC, NONLOCAL, NONLOCAL),
+    "second_gemm": (lambda acc, w: acc @ w, ACC | {"w": "N K"}, NONLOCAL, NONLOCAL),
+    "scales_another": (lambda acc, t: t * rstd(acc), ACC | {"t": "M N"}, NONLOCAL, NONLOCAL),
+    "two_passes": (lambda acc: (acc - acc.mean(1, True)).abs().sum(1), ACC, NONLOCAL, LOCAL),
     "sort": (lambda acc: acc.sort(1).values, ACC, NONLOCAL, NONLOCAL),
 }
 
@@ -115,14 +116,17 @@ CASES = {
 def test_classes(name):
     epilogue, inputs, forward, backward = CASES[name]
     report = locality(epilogue, inputs)
-    assert (report.forward, report.backward) == (forward, backward or report.backward), report
+    assert (report.forward, report.backward) == (forward, backward), report
 
 
 def test_a_nonlocal_answer_names_an_element_and_the_foreign_tile():
     assert locality(F.glu, {"acc": "M 2*H"}).of_forward.reason == (
         "output at [i, j] needs acc[i, j] and also the tile that holds acc[i, H + j]"
     )
-    assert "for all" in locality(lambda acc: acc.softmax(1), ACC).of_forward.reason
+    assert (
+        "the other tiles of acc[i, :]"
+        in locality(lambda acc: acc.softmax(1), ACC).of_forward.reason
+    )
 
 
 @pytest.mark.parametrize(("name", "group"), [("gain", 1), ("pairs", 2), ("rope_heads", 128)])

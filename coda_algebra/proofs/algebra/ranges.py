@@ -17,6 +17,7 @@ from coda_algebra.proofs.algebra.terms import (
     memoized,
     product,
     total,
+    workspace,
 )
 from coda_algebra.proofs.signs import Sign
 
@@ -85,9 +86,10 @@ def is_whole(factor: Atom) -> bool:
 
 @memoized
 def never_negative(size: Poly, strictly: bool = False) -> bool:
-    """Whether a polynomial in the sizes is >= 0 (or > 0) when all of them are >= 1."""
+    """Whether a polynomial in the sizes is >= 0 (or > 0) at all sizes."""
+    least = workspace().least_size
     shifted = total(
-        product((symbol.poly + 1) ** int(power) for symbol, power in factors) * coefficient
+        product((symbol.poly + least) ** int(power) for symbol, power in factors) * coefficient
         for factors, coefficient in size.terms.items()
     )
     return all(c > 0 for c in shifted.terms.values()) and (shifted.offset > 0 or not strictly)

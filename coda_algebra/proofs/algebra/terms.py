@@ -39,6 +39,8 @@ class Workspace:
     effort: int = 0
     """0 keeps activations, clamps and maxima whole. 1 writes activations in exp, clamps as
     cases, and moves cases out of functions. 2 also writes maxima as cases, and factors."""
+    least_size: int = 1
+    """What every size symbol is at least. Proofs are for 1."""
     atoms: dict[Hashable, Atom] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
