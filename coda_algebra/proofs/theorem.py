@@ -62,7 +62,7 @@ def _local_stages(accumulator: Node) -> Iterator[tuple[str, Stage]]:
         elif op in _LOGICAL:
             yield op, lambda x, op=op: ir.where(_LOGICAL[op](ir.lt(x, 1), ir.lt(0, x)), x, 0)  # type: ignore[misc]
         elif primitive.kind == "elementwise" and op not in ("pow", "where", "cast"):
-            yield op, getattr(ir, op)
+            yield op, getattr(ir.build, op)
         elif primitive.kind == "reduction":
             yield f"{op} in a head", _within_heads(lambda x, op=op: getattr(ir, op)(x, 2))  # type: ignore[misc]
     label = ir.input("label", (accumulator.shape[0], 1, 1), torch.int64)
