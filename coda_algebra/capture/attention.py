@@ -17,8 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.weak import WeakIdKeyDictionary
 
 from coda_algebra import ir
-from coda_algebra.capture.fragments import Fragment
-from coda_algebra.capture.program import BOOKKEEPING, Program
+from coda_algebra.capture.fragments import BOOKKEEPING, Fragment
+from coda_algebra.capture.program import Program
 from coda_algebra.capture.values import example, operands, shape_of, storages
 from coda_algebra.ir.aten import Unsupported
 

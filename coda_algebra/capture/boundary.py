@@ -8,9 +8,17 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from coda_algebra.capture.partition import Group, is_pick
+from coda_algebra.capture.partition import Group
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import elements, example, hint, operands, storages, tensors
+from coda_algebra.capture.values import (
+    elements,
+    example,
+    hint,
+    is_pick,
+    operands,
+    storages,
+    tensors,
+)
 
 
 @dataclass

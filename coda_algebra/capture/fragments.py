@@ -83,6 +83,9 @@ class Fragment:
         return results[0] if isinstance(self.result, Node) else results
 
 
+BOOKKEEPING = Fragment(reason="it computes no tensor")
+
+
 class _Recorder(TorchDispatchMode):
     """Follows the ATen ops of a call. After one without a meaning, it only watches for effects."""
 

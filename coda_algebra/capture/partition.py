@@ -7,7 +7,6 @@ reaches from one attention to the next.
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +15,7 @@ from torch import fx
 from coda_algebra.capture.fragments import Fragment
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.tokens import is_weight_product
-from coda_algebra.capture.values import example, is_parameter, operands, storages, tensors
+from coda_algebra.capture.values import is_parameter, is_pick, operands, storages, tensors
 
 PREPARATION = "it prepares masks, tables or labels, and reads no activation or weight"
 _BATCHED = "both operands change from one batch entry to the next, so neither is a weight"
@@ -35,11 +34,6 @@ class Partition:
     groups: list[Group]
     reasons: dict[fx.Node, str]
     """Why each of the other calls stays in PyTorch."""
-
-
-def is_pick(node: fx.Node) -> bool:
-    """Whether a node takes one tensor out of another's tuple."""
-    return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)  # type: ignore[arg-type]
 
 
 def partition(program: Program) -> Partition:
@@ -70,23 +64,17 @@ def _holds_data(node: fx.Node) -> bool:
 
 def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
     reasons: dict[fx.Node, str] = {}
+    fusible: set[fx.Node] = set()
     data = {node for node in program.graph.find_nodes(op="placeholder") if _holds_data(node)}
-    for node in program.graph.nodes:
-        fragment = program.fragments.get(node)
-        if fragment is None:
-            continue
-        sources = operands(node)
+    for node in [node for node in program.graph.nodes if node in program.fragments]:
+        fragment, sources = program.fragments[node], operands(node)
+        follows_fusible = not fusible.isdisjoint(sources[:1])
         if data.intersection(sources) or _multiplies_by_weight(fragment):
             data.add(node)
         if tensors(node) and node not in data and not fragment.has_effects:
             reasons[node] = PREPARATION
-        elif (
-            is_pick(node)
-            and sources
-            and sources[0] not in reasons
-            and sources[0].op != "placeholder"
-        ):
-            pass
+        elif is_pick(node) and follows_fusible:
+            fusible.add(node)
         elif fragment.result is None:
             reasons[node] = fragment.reason
         elif program.is_visible_write(node):
@@ -95,10 +83,10 @@ def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
             reasons[node] = "it is a view of a tensor that is changed in place"
         elif not all(map(is_weight_product, fragment.products)):
             reasons[node] = _BATCHED
-        elif _is_free_slice(node, fragment) and (
-            sources[0] in reasons or sources[0].op == "placeholder"
-        ):
+        elif _is_free_slice(node, fragment) and not follows_fusible:
             reasons[node] = PREPARATION
+        else:
+            fusible.add(node)
     return reasons
 
 
@@ -127,7 +115,6 @@ def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:
         for node in [node for node, group in waiting.items() if group.before]:
             del waiting[node]
 
-    computed: set[fx.Node] = set()
     for node in program.graph.nodes:
         fragment = program.fragments.get(node)
         if fragment and node not in reasons:
@@ -139,12 +126,11 @@ def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:
                 group.members += other.members
                 waiting.update({x: group for x, owner in waiting.items() if owner is other})
             group.members.append(node)
-            computed.add(node)
             waiting.update(dict.fromkeys([*links, node], group))
         elif node.op == "output" or (fragment and (fragment.ordered or fragment.writes)):
             run(list(waiting.values()), node)
         else:
-            needed = [x for x in node.all_input_nodes if x in waiting and x in computed]
+            needed = [x for x in node.all_input_nodes if x in waiting]
             run([waiting[x] for x in needed if x in waiting[x].members], node)
     return done
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import operator
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import SymInt, fx
-from torch.amp import autocast_mode
 
-from coda_algebra.capture.fragments import Fragment, Translator
+from coda_algebra.capture.fragments import BOOKKEEPING, Fragment, Translator
 from coda_algebra.capture.guards import equate_factors, fix_module_constants, fix_widths
+from coda_algebra.capture.modes import calls_in_mode
 from coda_algebra.capture.values import (
     Symbols,
     example,
+    is_pick,
     op_name,
     operands,
     size_of,
     storages,
-    tensors,
 )
+from coda_algebra.capture.writes import resolve_writes
 from coda_algebra.ir.aten import Unsupported
-
-BOOKKEEPING = Fragment(reason="it computes no tensor")
-_SWITCH = Fragment(reason="it changes how later calls run", ordered=True)
 
 
 @dataclass
@@ -73,57 +68,16 @@ def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None
     if fix_widths(program.fragments, program.symbols):
         program = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)
-    _find_changed_storages(program)
+    program.changed = resolve_writes(graph, program.fragments, program.untracked)
     for node, fragment in reversed(list(program.fragments.items())):
         if fragment.result is not None:
             program.remove(node)
     return program
 
 
-def _calls_in_state(graph: fx.Graph) -> Iterator[tuple[fx.Node, Fragment | None]]:
-    """Yield each call with the global state it runs in. Switches come with their fragment."""
-    transforms = 0
-    with contextlib.ExitStack() as restore:
-        restore.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        autocasts: list[contextlib.ExitStack] = []
-        for node in list(graph.nodes):
-            if not node.op.startswith("call"):
-                continue
-            name = op_name(node)
-            if node.target is autocast_mode._enter_autocast:
-                autocasts.append(restore.enter_context(contextlib.ExitStack()))
-                autocasts[-1].enter_context(torch.autocast(*node.args))
-                yield node, BOOKKEEPING
-            elif node.target is autocast_mode._exit_autocast:
-                autocasts.pop().close()
-                yield node, BOOKKEEPING
-            elif node.target is torch._C._set_grad_enabled or name.startswith("set_autocast_"):
-                _switch(node, restore)
-                yield node, _SWITCH
-            elif name == "_log_api_usage_once":
-                yield node, BOOKKEEPING
-            else:
-                if name.endswith("crement_nesting") and "autocast" not in name:  # `torch.func`
-                    transforms += 1 if name.endswith("increment_nesting") else -1
-                yield node, _SWITCH if transforms else None
-
-
-def _switch(node: fx.Node, restore: contextlib.ExitStack) -> None:
-    assert callable(node.target)
-    getter = {
-        "set_autocast_enabled": "is_autocast_enabled",
-        "set_autocast_dtype": "get_autocast_dtype",
-    }
-    if op_name(node) in getter:
-        device = node.args[:-1]
-        restore.callback(node.target, *device, getattr(torch, getter[op_name(node)])(*device))
-    if op_name(node) in getter or node.target is torch._C._set_grad_enabled:
-        node.target(*node.args)
-
-
 def _translate(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None]) -> Program:
     program = Program(graph, Symbols(graph))
-    for node, fragment in _calls_in_state(graph):
+    for node, fragment in calls_in_mode(graph):
         visit(node)
         if node.target is torch.cat:
             _drop_empty_parts(node, program)
@@ -136,23 +90,25 @@ def _translate(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node]
 def _drop_empty_parts(node: fx.Node, program: Program) -> None:
     """The IR has no empty tensors, and joining one (an unfilled cache, say) adds nothing."""
     parts = node.args[0] if node.args else None
-    if isinstance(parts, list | tuple) and all(
-        example(x).dtype == example(node).dtype for x in parts
-    ):
-        empty = [
-            x for x in parts if any(type(size) is int and not size for size in example(x).shape)
-        ]
-        if 0 < len(empty) < len(parts):
-            node.update_arg(0, [x for x in parts if x not in empty])
-            for x in empty:
-                program.remove(x)
+    if not isinstance(parts, list | tuple):
+        return
+    empty = [x for x in parts if _is_empty(example(x)) and example(x).dtype == example(node).dtype]
+    kept = [x for x in parts if x not in empty]
+    if empty and any(example(x).dtype == example(node).dtype for x in kept):
+        node.update_arg(0, kept)
+        for x in empty:
+            program.remove(x)
+
+
+def _is_empty(x: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
 
 
 def _fragment(node: fx.Node, program: Program, translate: Translator) -> Fragment:
     sources = operands(node)
     if _is_size(node) and (not sources or op_name(node) in ("size", "numel", "sym_size", "stride")):
         return BOOKKEEPING
-    if node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list):  # type: ignore[arg-type]
+    if is_pick(node):
         return Fragment(reason="it picks one result of a call")
     fragment = translate(node)
     sizes = [size for x in (*fragment.inputs, *fragment.nodes) for size in x.shape]
@@ -184,36 +140,3 @@ def _free_sizes_from_tensors(program: Program) -> None:
                 node.target, node.args = torch.Size, (arguments,)
             else:
                 node.target, node.args = int, tuple(arguments)
-
-
-def _find_changed_storages(program: Program) -> None:
-    """Tell visible writes from private ones such as `x += y`, which only make a new value."""
-    position = {node: i for i, node in enumerate(program.graph.nodes)}
-    aliases: dict[int, list[fx.Node]] = defaultdict(list)
-    private: Counter[int] = Counter()
-    for node in program.graph.nodes:
-        fragment = program.fragments.get(node)
-        for target in (operands(node)[i] for i in fragment.writes) if fragment else ():
-            later = [user for user in target.users if position[user] > position[node]]
-            others = {x for storage in storages(target) for x in aliases[storage]}
-            visible = any(
-                x not in program.fragments
-                or program.fragments[x].ordered
-                or (x is not target and any(position.get(u, 0) > position[node] for u in x.users))
-                or any(program.fragments[u].ordered for u in x.users if u in program.fragments)
-                for x in others
-            )
-            keeps_history = node in program.untracked and example(target).requires_grad
-            if visible or keeps_history or not fragment or fragment.result is None:
-                program.changed |= storages(target)
-                continue
-            private.update(storages(target))
-            for user in later:
-                user.replace_input_with(target, node)
-        for storage in storages(node):
-            aliases[storage].append(node)
-    # A call that could not be followed still leaves its writes in the fakes' version counters.
-    for storage, nodes in aliases.items():
-        versions = (x._version for node in nodes for x in tensors(node) if not x.is_inference())
-        if max(versions, default=0) > private[storage]:
-            program.changed.add(storage)

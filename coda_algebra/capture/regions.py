@@ -11,10 +11,9 @@ from torch import fx
 
 from coda_algebra import ir
 from coda_algebra.capture.boundary import Cut
-from coda_algebra.capture.partition import is_pick
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.tokens import generalize
-from coda_algebra.capture.values import example, operands, origin, shape_of, user_name
+from coda_algebra.capture.values import example, is_pick, operands, origin, shape_of, user_name
 from coda_algebra.ir import Node, Size
 from coda_algebra.planner import Region
 

@@ -8,7 +8,6 @@ and it is never run at others.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from networkx.utils import UnionFind
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Shape, Size
+from coda_algebra.planner.token_axes import matching_groups
 
 Axis = Any  # a (node, position) pair, or the representative of its class
 Group = tuple[Axis, ...]
@@ -51,18 +51,6 @@ class General:
 def is_weight_product(node: Node) -> bool:
     """Whether a node multiplies every row by one matrix."""
     return node.op == "matmul" and all(size == 1 for size in node.inputs[1].shape[:-2])
-
-
-def _groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """Yield the smallest runs of axes that a reshape maps onto each other. Size 1 is left out."""
-    left, right = ([i for i, size in enumerate(shape) if size != 1] for shape in (source, target))
-    while left:
-        counts = itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
-        for m, n in counts:
-            if ir.product(source[i] for i in left[:m]) == ir.product(target[i] for i in right[:n]):
-                break
-        yield left[:m], right[:n]
-        left, right = left[m:], right[n:]
 
 
 def _shared_axes(node: Node) -> Iterator[tuple[Axis, Axis]]:
@@ -110,7 +98,7 @@ class _Axes:
             if node.op == "slice" and node.attrs[3] == 1 and node.shape[node.attrs[0]] != 1:
                 self.sliced.append(((node.inputs[0], node.attrs[0]), (node, node.attrs[0])))
             return
-        for left, right in _groups(node.inputs[0].shape, node.shape):
+        for left, right in matching_groups(node.inputs[0].shape, node.shape) or ():
             old, new = tuple((node.inputs[0], i) for i in left), tuple((node, i) for i in right)
             if len(old) == len(new) == 1:
                 self.classes.union(*old, *new)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -51,6 +52,11 @@ def storages(node: fx.Node) -> set[int]:
 def is_parameter(node: fx.Node) -> bool:
     value = example(node)
     return isinstance(value, torch.nn.Parameter) or getattr(value, "_is_param", False)
+
+
+def is_pick(node: fx.Node) -> bool:
+    """Whether a node takes one tensor out of another's tuple."""
+    return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)  # type: ignore[arg-type]
 
 
 def size_of(size: int | SymInt) -> ir.Size:

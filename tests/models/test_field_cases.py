@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from models.parity import DTYPES, assert_matches, error, fused, leaf, rms_norm, weight
 
 import coda_algebra as ca
-from coda_algebra.capture import fusion
+from coda_algebra.capture import rewriting
 from coda_algebra.planner import Options, plan_region
 
 LN2 = math.log(2)
@@ -123,7 +123,7 @@ def test_the_weight_gradients_error_does_not_grow_with_the_chunks(device, monkey
 
     def gradient_error(chunks):
         options = Options(loop_rows=8192 // chunks)
-        monkeypatch.setattr(fusion, "plan_region", lambda region: plan_region(region, options))
+        monkeypatch.setattr(rewriting, "plan_region", lambda region: plan_region(region, options))
         with fused(device):
             return error(torch.autograd.grad(ca.compile(head_loss)(x, w, labels), w)[0], exact)
 

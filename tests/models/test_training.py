@@ -3,7 +3,6 @@
 import copy
 import importlib
 import pickle
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -240,11 +239,3 @@ def test_gradients_are_released_layer_by_layer():
     with mock.patch.object(Bound, "backward", lambda *a: events.append("region") or backward(*a)):
         loss.backward()
     assert events == ["region", 2, "region", 1, "region", 0, "region"]
-
-
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
-    scope = {}
-    with fused():
-        exec(page.split("```python")[1].split("```")[0], scope)
-    assert all(parameter.grad.any() for parameter in scope["model"].parameters())

@@ -1,0 +1,126 @@
+"""Replace groups of calls by their regions, keeping eager's aliases and layouts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx
+
+from coda_algebra.capture.attention import is_attention
+from coda_algebra.capture.boundary import Cut, boundary
+from coda_algebra.capture.deferred import defer
+from coda_algebra.capture.partition import Group
+from coda_algebra.capture.program import Program
+from coda_algebra.capture.regions import Regions, Traced
+from coda_algebra.capture.values import example, hint, shape_of, storages
+from coda_algebra.planner import Region, plan_region
+from coda_algebra.runtime.function import Bound, bind
+
+
+def tolerate_any_strides(node: fx.Node, program: Program) -> None:
+    """Attention's result takes its layout from operands whose layout the regions chose."""
+    if node.op == "call_method" and node.target in ("view", "view_as"):
+        keeps_dtype = example(node).dtype == example(node.args[0]).dtype  # type: ignore[arg-type]
+        if keeps_dtype and not program.changed & storages(node) and "size" not in node.kwargs:
+            node.target = node.target.replace("view", "reshape")
+
+
+def _runner(traced: Traced) -> Callable[..., tuple[Tensor, ...]]:
+    """Return a function of the hidden sizes and the inputs."""
+    symbols = tuple(traced.sizes)
+
+    @functools.cache
+    def bound(requires_grad: tuple[bool, ...]) -> Bound:
+        return bind(plan_region(dataclasses.replace(traced.region, requires_grad=requires_grad)))
+
+    def fused_region(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, ...]:
+        # The tensors themselves say what needs a gradient, not the trace's forecast of them.
+        recording = torch.is_grad_enabled()
+        run = bound(tuple([recording and x.requires_grad for x in inputs]))
+        return run(*inputs, sizes=dict(zip(symbols, sizes, strict=True)) if sizes else None)
+
+    return fused_region
+
+
+def laid_out(x: Tensor, order: list[int]) -> Tensor:
+    """Return `x` with its axes dense in memory, from the slowest in `order` to the fastest."""
+    if x.permute(order).is_contiguous():
+        return x
+    return x.permute(order).contiguous().permute(sorted(range(x.ndim), key=order.__getitem__))
+
+
+class Rewriter:
+    def __init__(self, program: Program, regions: Regions) -> None:
+        self.program, self.graph, self.regions = program, program.graph, regions
+        self.runner = functools.cache(_runner)
+
+    def replace(self, group: Group, may_defer: bool) -> dict[fx.Node, Region]:
+        """Put a group's region in place of its members. Return the call, with its region."""
+        edge = boundary(group, self.program, may_defer)
+        new: dict[fx.Node, fx.Node] = {}
+        calls = {}
+        with self.graph.inserting_before(group.before):
+            if edge.region.outputs:
+                call = self.call(edge.region, new)
+                calls[call] = self.regions(edge.region).region
+            for view in edge.views:
+                tolerate_any_strides(view, self.program)
+                new[view] = self.graph.node_copy(view, lambda x: new.get(x, x))
+            for cut in edge.deferred:
+                new[cut.outputs[0]] = self.call_later(cut)
+        inside = set(group.members)
+        for old, node in new.items():
+            node.meta = old.meta
+            old.replace_all_uses_with(node, lambda user: user not in inside)
+        for node in reversed(group.members):
+            self.graph.erase_node(node)
+        return calls
+
+    def sizes(self, traced: Traced) -> tuple[Any, ...]:
+        return tuple(map(self.program.symbols.argument, traced.sizes.values()))
+
+    def call(self, cut: Cut, new: dict[fx.Node, fx.Node]) -> fx.Node:
+        traced = self.regions(cut)
+        saves = any(traced.region.requires_grad)
+        inputs = [self.unshared(x, x) if saves else x for x in cut.inputs]
+        call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *inputs))
+        for i, (old, position) in enumerate(zip(cut.outputs, traced.positions, strict=True)):
+            node = self.graph.call_method("__getitem__", (call, position))
+            repeated = position in traced.positions[:i]
+            node = (
+                self.graph.call_method("clone", (node,)) if repeated else self.unshared(node, old)
+            )
+            new[old] = self.with_eager_layout(node, old, cut)
+        return call
+
+    def unshared(self, node: fx.Node, traced: fx.Node) -> fx.Node:
+        """Copy a value that is written in place, since a region may save what eager does not."""
+        is_written = self.program.changed & storages(traced)
+        return self.graph.call_method("clone", (node,)) if is_written else node
+
+    def with_eager_layout(self, node: fx.Node, old: fx.Node, cut: Cut) -> fx.Node:
+        x = example(old)
+        if all(user in cut.members or is_attention(user) for user in old.users):
+            return node
+        order = sorted(range(x.ndim), key=lambda axis: -hint(x.stride(axis)))
+        if order == sorted(order):
+            return self.graph.call_method("contiguous", (node,))
+        return self.graph.call_function(laid_out, (node, order))
+
+    def call_later(self, cut: Cut) -> fx.Node:
+        traced, result = self.regions(cut), example(cut.outputs[0])
+        run, dtype = self.runner(traced), result.dtype
+        given = set().union(*map(storages, self.graph.find_nodes(op="placeholder")))
+        given.update(*map(storages, self.graph.output_node().all_input_nodes))
+        watched = [i for i, x in enumerate(cut.inputs) if given & storages(x)]
+
+        def deferred_region(shape: list[int], sizes: Sequence[int], *inputs: Tensor) -> Tensor:
+            return defer(lambda *xs: run(sizes, *xs)[0], inputs, watched, shape, dtype)
+
+        shape = [self.program.symbols.argument(size) for size in shape_of(result)]
+        return self.graph.call_function(deferred_region, (shape, self.sizes(traced), *cut.inputs))
