@@ -31,7 +31,8 @@ def calls_in_mode(graph: fx.Graph) -> Iterator[tuple[fx.Node, Fragment | None]]:
     with contextlib.ExitStack() as restore:
         autocasts: list[contextlib.ExitStack] = []
         for node in [node for node in graph.nodes if node.op.startswith("call")]:
-            name, target, args = op_name(node), node.target, node.args
+            target: Any = node.target
+            name, args = op_name(node), node.args
             if target is autocast_mode._enter_autocast:
                 autocasts.append(restore.enter_context(contextlib.ExitStack()))
                 autocasts[-1].enter_context(torch.autocast(*args))
