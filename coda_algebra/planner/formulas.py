@@ -74,8 +74,10 @@ def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) 
 
 
 def _regrouped(shown: Node, node: Node) -> Node:
-    if shown.rank == node.rank or (shown.op == "input" and node.rank == 2):
+    if shown.rank == node.rank:
         return shown
+    if shown.op == "input" and node.rank == 2:
+        return Node("input", (), shown.attrs, node.shape, node.dtype)
     if node.rank > 2:
         size = ir.const(ir.product(node.shape[2:]))
         return ir.opaque("groups", [shown, size], node.shape, node.dtype, node.rank)
