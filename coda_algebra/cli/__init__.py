@@ -137,7 +137,8 @@ def lower(settings: Settings, output: Path | None) -> Result:
 
 @main.command(epilog=_TARGETS)
 @click.option("--against", type=click.Choice(["eager", "torch.compile"]), multiple=True,
-              default=["eager", "torch.compile"], help="A peer to time. By default, both.")  # fmt: skip
+              default=["eager", "torch.compile"],
+              help="A peer to time. By default, both.")  # fmt: skip
 @click.option("--rounds", type=click.IntRange(1, 1000), metavar="N", default=7, show_default=True,
               help="Turns that each contender takes.")  # fmt: skip
 @_reported

@@ -45,8 +45,10 @@ def report(work: Callable[[], Result], as_json: bool, with_stack: bool) -> None:
         progress("")
         if with_stack:
             traceback.print_exc()
-        click.echo(f"error: {explained(error)}", err=True)
-        result = Result("", {"error": explained(error)}, "error")
+        message = explained(error)
+        is_placed = with_stack or isinstance(error, InputError) or "\n  at " in message
+        click.echo(f"error: {message}" + "\n  --traceback shows where" * (not is_placed), err=True)
+        result = Result("", {"error": message}, "error")
     progress("")
     if text := json.dumps(_finite(result.data), indent=1) if as_json else result.text:
         click.echo(text)

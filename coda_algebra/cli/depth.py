@@ -28,17 +28,17 @@ def extrapolated(model: Any, count: int, plan: Callable[[], Plan]) -> Plan:
     if periods <= 6:
         return plan()
 
-    def shortened(leading: int) -> tuple[Any, ...]:
-        """The last layers stay, in case a layer's code depends on its number."""
+    def shortened(leading: int, trailing: int) -> tuple[Any, ...]:
         del stack[:]
-        stack.extend(layers[: leading * period] + layers[-(period + rest) :])
+        stack.extend(layers[: leading * period] + layers[-(trailing * period + rest) :])
         try:
             return plan().parts
         finally:
             del stack[:]
             stack.extend(layers)
 
-    short, long = shortened(1), shortened(2)
+    # Late layers must agree with early ones, in case a layer's code depends on its number.
+    short, long = shortened(0, 2), shortened(2, 1)
     added = len(long) - len(short)
     at = next((i for i, (a, b) in enumerate(zip(short, long, strict=False)) if a != b), len(short))
     repeat = long[at : at + added]

@@ -25,10 +25,10 @@ _HEADS = {
 def load(settings: Settings, device: str) -> tuple[nn.Module, dict[str, Tensor], int]:
     """The model with random weights, a batch for it, and its number of layers."""
     path, home = _located(settings)
-    config = _config(_json(path), path, home, settings)
+    entries = _json(path)
+    _require_few_layers(entries | settings.values)
+    config = _config(entries, path, home, settings)
     text = config.get_text_config()
-    if not 0 < (layers := getattr(text, "num_hidden_layers", 1)) <= MAX_LAYERS:
-        raise InputError(f"{path} has {layers} layers; the limits are 1 and {MAX_LAYERS}")
     config.use_cache = text.use_cache = False
     batch = settings.sequences(getattr(text, "max_position_embeddings", None))
     options = {"dtype": getattr(torch, settings.dtype)}
@@ -41,7 +41,7 @@ def load(settings: Settings, device: str) -> tuple[nn.Module, dict[str, Tensor],
         inputs["labels"] = ids.clone()
     elif getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = ids.clone()
-    return model, inputs, layers
+    return model, inputs, getattr(text, "num_hidden_layers", 0)
 
 
 def _located(settings: Settings) -> tuple[Path, str]:
@@ -80,6 +80,15 @@ def _json(path: Path) -> dict[str, Any]:
     if not isinstance(entries, dict) or not isinstance(entries.get("model_type"), str):
         raise InputError(f'{path} names no "model_type", so it is not a model\'s config')
     return entries
+
+
+def _require_few_layers(entries: dict[str, Any]) -> None:
+    """Checked first, since even a config object makes lists with an item for each layer."""
+    for key, value in entries.items():
+        if isinstance(value, dict):
+            _require_few_layers(value)
+        elif key.endswith(("_layer", "_layers")) and isinstance(value, int) and value > MAX_LAYERS:
+            raise InputError(f"{key} asks for {value} layers, and the limit is {MAX_LAYERS}")
 
 
 def _config(entries: dict[str, Any], path: Path, home: str, settings: Settings) -> Any:
