@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,18 @@ def plan(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     return Plan(tuple(plan_region(part) if isinstance(part, Region) else part for part in parts))
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing a deep model makes many live objects, which the collector would keep scanning."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _whole(target: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Parts:
     parts: Parts = []
 
@@ -55,7 +68,7 @@ def _whole(target: Callable[..., Any], args: Any, kwargs: Any, options: Options)
         parts[:] = fuse(module, options).parts
         return stop
 
-    with contextlib.suppress(_Traced):
+    with _without_garbage_collection(), contextlib.suppress(_Traced):
         traced(target, record, fullgraph=True)(*args, **kwargs)
     return parts
 
