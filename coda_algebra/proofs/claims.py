@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,9 @@ import sympy
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir import Graph, ShapeError
-from coda_algebra.ir.aten import Unsupported
+from coda_algebra.ir import Graph, Node, ShapeError
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
+from coda_algebra.ir.tracing.source import failure_position
 from coda_algebra.proofs.derivation import distinct_names
 from coda_algebra.proofs.equality import TIME_LIMIT, shape_mismatch
 from coda_algebra.proofs.floats import measure_floats
@@ -108,8 +108,9 @@ class _Claim:
             self.obstacle = self.obstacle or error
             if isinstance(error, UndecidedSize):
                 raise
-            if not isinstance(error, Unsupported):
-                self.require_running(signature, error)
+            if isinstance(error, ShapeError):
+                raise ShapeError(explained(error)) from error
+            self.require_running(signature)
             return Verdict("unknown", explained(error))
         lefts, rights = (graph.outputs for graph in graphs)
         refuter = self.refuter(signature, graphs)
@@ -117,6 +118,8 @@ class _Claim:
             return self.with_different_shapes(problem, signature, graphs[1])
         if (found := refuter.quickly()) is not None:
             return found
+        if not refuter.ever_defined and refuter.fits(refuter.sampler.distinct_sizes()):
+            self.require_running(signature)
 
         def attempt(share: float) -> Verdict:
             now, names = time.monotonic(), distinct_names(graphs)
@@ -135,20 +138,30 @@ class _Claim:
                 if (found := search()) is not None:
                     return found
             verdict = attempt(1) if hurried else verdict
-        return self.cross_checked(verdict, refuter, graphs) if verdict else verdict
+        if not verdict:
+            return verdict
+        conditions = (*verdict.conditions, *_rounding(refuter.nodes))
+        checked = self.cross_checked(verdict, refuter, graphs)
+        return replace(checked, conditions=conditions) if checked else checked
 
-    def require_running(self, signature: Signature, error: Exception) -> None:
-        """Tracing failed. If the functions fail on real tensors too, the claim is at fault."""
+    def require_running(self, signature: Signature) -> None:
+        """A function that fails on every ordinary input is at fault, whatever its trace says."""
         sampler = Sampler(signature)
-        if largest_tensor(signature.nodes, sizes := sampler.distinct_sizes()) > MAX_ELEMENTS:
-            if isinstance(error, ShapeError):
-                raise ShapeError(explained(error)) from error
+        if largest_tensor(signature.nodes, sampler.uniform_sizes(3)) > MAX_ELEMENTS:
             return
-        try:
-            for side in self.sides:
-                side.run(sampler.sample(sizes))
-        except Exception:
-            raise ShapeError(explained(error)) from error
+        for side in self.sides:
+            failure = None
+            for sample in sampler.ordinary():
+                try:
+                    side.run(sample)
+                    break
+                except Exception as error:
+                    failure = failure or error
+            else:
+                assert failure is not None
+                raise ShapeError(
+                    at_users_line(str(failure), failure_position(failure))
+                ) from failure
 
     def with_different_shapes(self, problem: str, signature: Signature, after: Graph) -> Verdict:
         where = next((after.origins[x] for x in after.outputs if x in after.origins), None)
@@ -199,6 +212,13 @@ class _Claim:
                 if (found := search()) is not None:
                     return replace(found, notes=(doubt.reason,))
         return doubt
+
+
+def _rounding(nodes: Sequence[Node]) -> list[str]:
+    """The user's casts to narrower floats, which are identities only over the reals."""
+    casts = (n for n in nodes if n.op == "cast" and n.inputs[0].dtype.is_floating_point)
+    narrow = {n.dtype for n in casts if n.dtype.is_floating_point} - {torch.float64}
+    return sorted(f"rounding to {ir.dtype_name(dtype)} is ignored" for dtype in narrow)
 
 
 def _faithful(side: Program, graph: Graph, sample: Sample) -> bool:

@@ -207,7 +207,10 @@ class Footprints(Walk):
         if not across and (every.groups or all(map(self.is_small, extents))):
             return replace(every, varying=every.varying - bound)
         element = next(iter(every.groups.values()), None)
-        reads = f"the other tiles of {self.named(element, bound)}" if element else every.waits_for
+        reads = every.waits_for
+        if element or every.upstream:
+            tensor = self.named(element, bound) if element else "an output's gradient"
+            reads = f"the other tiles of {tensor}"
         needed = Mix.SEPARABLE if node.op != "max" else Mix.SUM | Mix.PRODUCT
         fault = every.fault
         if any(not term.mix & needed for term in terms):

@@ -65,7 +65,8 @@ def _by_value(left: Node, right: Node, here: Values, elsewhere: Values) -> tuple
     """The first value that usually has an equal on the left but not here, or else the first one
     after the last that has."""
     lefts = ir.topological([left])
-    own = [n for n in ir.topological([right], set(lefts)) if n.shape and n not in lefts]
+    shared = set(lefts)
+    own = [n for n in ir.topological([right], shared) if n.shape and n not in shared]
     own = [node for node in own if node.inputs and node.op not in _SLIGHT][:_MAX_COMPARED]
     twins = {n: [m for m in lefts[:_MAX_COMPARED] if _agree(m, n, elsewhere)] for n in own}
     for node in own:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from coda_algebra import ir
@@ -13,7 +15,7 @@ from coda_algebra.ir.sizes import UndecidedSize, at_most
 from coda_algebra.proofs import derivation, infinities, lemmas
 from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.elements import Elements
-from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace
+from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace, check_time
 from coda_algebra.proofs.algebra.vanishing import vanishes
 from coda_algebra.proofs.definedness import (
     RELATIONS,
@@ -32,8 +34,8 @@ Pair = tuple[Node, Node]
 _EXPANDABLE = frozenset({"sigmoid", "tanh", "sin", "cos", "where", "abs", "cast", "gather"})
 _REFINEMENTS = 3
 _CUT_DEPTHS = (0, 1, 2)
-_SHALLOW = 2
-"""Graphs with at most this many products in a row are cheap to expand in full."""
+_SHALLOW = 2.5
+"""Graphs no deeper than this are cheap to expand in full."""
 
 
 def prove(
@@ -91,6 +93,9 @@ def _notes(nodes: Sequence[Node], meanings: Mapping[Value, Value]) -> tuple[str,
     rounding = {ir.dtype_name(n.dtype) for n in casts if n.inputs[0].dtype.is_floating_point}
     notes = [f"casts to {', '.join(sorted(rounding))} are taken as exact"] if rounding else []
     notes += [f"{format_value(x)} is read as {format_value(y)}" for x, y in meanings.items()]
+    fractions = (n.attrs[0] for n in nodes if n.op == "const" and isinstance(n.attrs[0], Fraction))
+    if endless := sorted({q for q in fractions if pow(10, 1000, q.denominator)}):
+        notes.append(f"taken as exact fractions: {', '.join(map(str, endless))}")
     return tuple(notes)
 
 
@@ -147,6 +152,7 @@ class _Prover:
 
     def holds(self, pairs: list[Pair], share: float) -> bool:
         """Try a lemma, with this share of the time that is left."""
+        check_time(self.deadline)
         try:
             self.each_equal(pairs, self.share(share))
         except (GaveUp, UndecidedSize):
@@ -160,7 +166,7 @@ class _Prover:
     def _by_any_route(self, pairs: list[Pair]) -> list[Step]:
         """Deep graphs are proved through lemmas, and shallow ones only if they have to be."""
         opaque = any(node.op == "opaque" for node in self.sign)
-        deep = _product_depth([node for pair in pairs for node in pair]) > 2 * _SHALLOW
+        deep = _depth([node for pair in pairs for node in pair]) > _SHALLOW + 2
         if not opaque and not (deep and lemmas.can_evaluate(self.sign)):
             try:
                 return self.each_equal(pairs, self.share(0.8))
@@ -202,6 +208,7 @@ class _Prover:
         for cuts, effort in _attempts(pair):
             now = time.monotonic()
             try:
+                check_time(deadline)
                 with Workspace(now + (deadline - now) * (0.3 if cuts else 1), effort).active():
                     return self.attempt(pair, cuts)
             except GaveUp as error:
@@ -245,17 +252,20 @@ def _learn_patterns(rest: Poly, elements: Elements) -> bool:
     return learned
 
 
-def _product_depth(roots: Sequence[Node]) -> int:
-    depth: dict[Node, int] = {}
+def _depth(roots: Sequence[Node]) -> float:
+    """The most products in a row. A long chain of other ops counts as some."""
+    depth: dict[Node, float] = {}
     for node in ir.topological(roots):
-        depth[node] = max((depth[x] for x in node.inputs), default=0) + (node.op == "matmul")
+        depth[node] = max((depth[x] for x in node.inputs), default=0) + (
+            1 if node.op == "matmul" else 0.01
+        )
     return max(depth.values(), default=0)
 
 
 def _attempts(pair: Pair) -> Iterator[_Attempt]:
     """Cut first where the two sides meet, then ever further below, and last not at all."""
-    choices = [_shared(pair, depth) for depth in _CUT_DEPTHS if _product_depth(pair) > _SHALLOW]
-    for cuts in dict.fromkeys([*choices, frozenset()]):
+    choices = (_shared(pair, depth) for depth in (_CUT_DEPTHS if _depth(pair) > _SHALLOW else ()))
+    for cuts, _ in itertools.groupby(itertools.chain(choices, [frozenset[Node]()])):
         ops = {node.op for node in ir.topological(pair, cuts) if node not in cuts}
         yield _Attempt(cuts, 0)
         if ops & _EXPANDABLE:

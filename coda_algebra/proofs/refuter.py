@@ -95,7 +95,7 @@ class Refuter:
         if self.graphs is None:
             return self.among(self.sampler.ordinary())
         edges = witnesses.domain_edges(self.nodes, self.signature.domains)[:_MAX_EDGES]
-        crossings = witnesses.across(edges, self.sampler)
+        crossings = witnesses.across(edges, self.sampler, self.deadline)
         return self.among(itertools.chain(self.sampler.simple(), crossings))
 
     def at_full_size(self) -> Verdict | None:
@@ -118,7 +118,7 @@ class Refuter:
             itertools.chain(
                 itertools.islice(extreme, _EXTREME_SAMPLES // 8),
                 self._at_mentioned_sizes(constants),
-                witnesses.across(witnesses.thresholds(self.nodes), self.sampler),
+                witnesses.across(witnesses.thresholds(self.nodes), self.sampler, self.deadline),
                 itertools.islice(extreme, _EXTREME_SAMPLES),
                 witnesses.from_solver(lefts, rights, self.sampler, self.deadline),
             )

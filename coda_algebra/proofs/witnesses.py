@@ -25,6 +25,7 @@ from coda_algebra.proofs.specs import Domain
 _THRESHOLDS = ("lt", "le", "eq", "ne", "maximum", "minimum")
 _NEWTON_STEPS = 80
 _MAX_UNROLLED = 32
+_MAX_NODES = 200
 _SOLVER_SECONDS = 0.4
 
 
@@ -46,16 +47,20 @@ def domain_edges(nodes: Sequence[Node], domains: Mapping[str, Domain]) -> list[N
     return [node.inputs[0] for node in unproven(nodes, infer_signs(nodes, domains))]
 
 
-def across(margins: Sequence[Node], sampler: Sampler) -> Iterator[Sample]:
+def across(margins: Sequence[Node], sampler: Sampler, deadline: float) -> Iterator[Sample]:
     """For each margin, move the inputs by Newton's method until it is zero, and then past that."""
     for size, margin in itertools.product((1, 2), dict.fromkeys(margins)):
         start = sampler.sample(sampler.uniform_sizes(size), share=0)
         for overshoot in (1.0, 1.5):
+            if time.monotonic() > deadline:
+                return
             with contextlib.suppress(RuntimeError, IndexError):
-                yield from _newton(margin, start, overshoot, sampler)
+                yield from _newton(margin, start, overshoot, sampler, deadline)
 
 
-def _newton(margin: Node, sample: Sample, overshoot: float, sampler: Sampler) -> Iterator[Sample]:
+def _newton(
+    margin: Node, sample: Sample, overshoot: float, sampler: Sampler, deadline: float
+) -> Iterator[Sample]:
     names = [name for name, value in sample.values.items() if value.is_floating_point()]
     first_sign = 0.0
     for _ in range(_NEWTON_STEPS):
@@ -70,7 +75,7 @@ def _newton(margin: Node, sample: Sample, overshoot: float, sampler: Sampler) ->
             slopes = torch.autograd.grad(gap, [*leaves.values()], materialize_grads=True)
         distance, norm = gap.item(), sum(slope.square().sum().item() for slope in slopes)
         first_sign = first_sign or distance
-        if not (0 < norm < math.inf and math.isfinite(distance)):
+        if not (0 < norm < math.inf and math.isfinite(distance)) or time.monotonic() > deadline:
             break
 
         def moved(step: float, origin: Sample = sample, along: Any = slopes) -> Sample:
@@ -94,6 +99,12 @@ class _Reals(Numbers):
 
     def __init__(self, z3: Any, solver: Any) -> None:
         self.z3, self.solver = z3, solver
+        self.terms: list[Any] = []
+
+    def kept(self, term: Any) -> int:
+        """A term's identity, which lasts as long as the term is referred to."""
+        self.terms.append(term)
+        return int(term.get_id())
 
     def constant(self, value: Any) -> Any:
         if isinstance(value, sympy.Expr) and not value.is_Rational:
@@ -120,7 +131,7 @@ class _Reals(Numbers):
         if name == "trunc":
             return self.choose(x < 0, -self.z3.ToInt(-x), self.z3.ToInt(x)) + self.constant(0)
         # Equal arguments share one unknown.
-        result = self.z3.Real(f"{name}({self.z3.simplify(x).sexpr()})")
+        result = self.z3.Real(f"{name}({self.kept(self.z3.simplify(x))})")
         if name in ("exp", "sigmoid"):
             self.solver.add(result > 0)
         return result
@@ -130,6 +141,8 @@ def from_solver(
     lefts: Sequence[Node], rights: Sequence[Node], sampler: Sampler, deadline: float
 ) -> Iterator[Sample]:
     """Unroll both sides at tiny sizes, and ask z3 for inputs on which they differ."""
+    if time.monotonic() > deadline:
+        return
     import z3
 
     nodes = ir.topological([*lefts, *rights])
@@ -139,7 +152,7 @@ def from_solver(
         return
     for size in (1, 2):
         sample = sampler.sample(sampler.uniform_sizes(size), share=0)
-        if largest_tensor(nodes, sample.sizes) > _MAX_UNROLLED:
+        if largest_tensor(nodes, sample.sizes) > _MAX_UNROLLED or len(nodes) > _MAX_NODES:
             return
         solver = bounded_solver(z3, min(_SOLVER_SECONDS, deadline - time.monotonic()))
         reals, unknowns = _Reals(z3, solver), {}

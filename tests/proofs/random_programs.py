@@ -281,7 +281,7 @@ def value_of(poly, inputs, sizes, env):
     return of(poly, env)
 
 
-def normal_form_is_wrong(root, rng):
+def normal_form_is_wrong(root, rng, seconds):
     """Compare one element of the normal form with direct evaluation. None if there is none."""
     if any(n.op == "const" and n.attrs[0] == -math.inf for n in ir.topological([root])):
         return None
@@ -290,7 +290,7 @@ def normal_form_is_wrong(root, rng):
     if not values or not all(map(REALS.mp.isfinite, values)):
         return None
     try:
-        with Workspace(time.monotonic() + 0.1, rng.randrange(3)).active():
+        with Workspace(time.monotonic() + seconds, rng.randrange(3)).active():
             (total,), sign, _, partial = prepare(
                 [over_the_reals([root], {})[root]], SIGNATURE.domains
             )
@@ -316,16 +316,16 @@ def pair_for(seed):
     return left, changed(right, rng, mutations) if rng.random() < 0.4 else right, rng
 
 
-def check(seed):
+def check(seed, seconds):
     """Return the outcomes of one seed. An outcome that starts with "WRONG" is a bug."""
     left, right, rng = pair_for(seed)
     verdict = proofs.prove_equal(
-        [left], [right], domains=SIGNATURE.domains, refute=False, time_limit=0.1
+        [left], [right], domains=SIGNATURE.domains, refute=False, time_limit=seconds
     )
     outcomes = ["same program" if left is right else verdict.status]
     if verdict and any(contradicts(left, right, sample) for sample in samples(rng)):
         outcomes.append("WRONG proof")
-    if seed % 2 and (wrong := normal_form_is_wrong(right, rng)) is not None:
+    if seed % 2 and (wrong := normal_form_is_wrong(right, rng, seconds)) is not None:
         outcomes.append("WRONG normal form" if wrong else "normal form checked")
     return outcomes
 
@@ -334,12 +334,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seconds", type=float, default=0.015, help="the time for each proof")
     args = parser.parse_args()
     torch.set_num_threads(1)
     time.monotonic = time.process_time  # time limits then hold on a busy machine too
     tally = collections.Counter()
     for seed in range(args.first, args.first + args.count):
-        outcomes = check(seed)
+        # Most of the time goes into attempts that fail, so only some seeds get long ones.
+        outcomes = check(seed, args.seconds * (8 if seed % 10 == 1 else 1))
         tally.update(outcomes)
         if any(outcome.startswith("WRONG") for outcome in outcomes):
             print(seed, outcomes, *map(ir.formula, pair_for(seed)[:2]), sep="\n  ", flush=True)

@@ -131,6 +131,18 @@ def test_shapes_that_do_not_fit_inside_a_function():
         verify(product, product, {"x": "M K", "w": "N K"})
 
 
+def test_a_function_that_does_not_run_is_never_proved():
+    def strided(x):
+        return x.T.view(-1, 2)
+
+    with pytest.raises(ClaimError, match=rf"(?s)view size is not compatible.*{line_of(strided)}"):
+        verify(strided, strided, {"x": "2*M+2 N+1"})
+
+
+def test_dicts_are_compared_by_key():
+    assert verify(lambda x: {"a": x, "b": -x}, lambda x: {"b": -x, "a": x}, X)
+
+
 def test_outputs_of_different_shapes_are_refuted():
     def after(x):
         return x.sum(1, keepdim=True)

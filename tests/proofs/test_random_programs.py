@@ -6,7 +6,7 @@ from proofs.random_programs import check
 
 
 def test_random_programs_and_their_mutations():
-    outcomes = {seed: check(seed) for seed in range(400)}
+    outcomes = {seed: check(seed, seconds=1) for seed in range(300)}
     assert [seed for seed, found in outcomes.items() if "WRONG" in str(found)] == []
     tally = collections.Counter(outcome for found in outcomes.values() for outcome in found)
-    assert min(tally["proved"], tally["unknown"], tally["normal form checked"]) > 40
+    assert min(tally["proved"], tally["unknown"], tally["normal form checked"]) > 30

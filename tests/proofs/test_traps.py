@@ -163,19 +163,21 @@ def test_a_proof_says_that_sizes_are_at_least_one():
     assert "sizes >= 1" in str(verify(lambda x: x.mean(1) * x.shape[1], lambda x: x.sum(1), X))
 
 
-def test_a_maximum_over_an_axis_that_may_be_empty_is_not_proved():
-    assert not verify(lambda x: x[:, 1:].amax(1) + 1, lambda x: (x[:, 1:] + 1).amax(1), X)
+def test_a_maximum_over_an_axis_that_may_be_empty_excludes_that_size():
+    verdict = verify(lambda x: x[:, 1:].amax(1) + 1, lambda x: (x[:, 1:] + 1).amax(1), X)
+    assert "the sizes are not N = 1" in verdict.conditions[0]
 
 
 def test_constants_are_read_exactly_and_reported():
-    assert verify(lambda x: x * (1 / 3) * 3 + 1e-6 * 10**6, lambda x: x + 1, X)
+    assert "1/3" in verify(lambda x: x * (1 / 3) * 3, lambda x: x, X).notes[0]
     verdict = verify(lambda x: x * math.sqrt(2) * math.sqrt(2), lambda x: 2 * x, X)
     assert verdict.notes == ("1.4142135623730951 is read as sqrt(2)",)
     assert not verify(lambda x: x * 1.4142135623731 * 1.4142135623731, lambda x: 2 * x, X)
 
 
 def test_casts_are_listed():
-    assert "bf16" in verify(lambda x: x.bfloat16().double(), lambda x: x, X).notes[0]
+    verdict = verify(lambda x: x.bfloat16().double(), lambda x: x, X)
+    assert verdict.conditions == ("rounding to bf16 is ignored",)
 
 
 def test_rounding_error_refutes_nothing():

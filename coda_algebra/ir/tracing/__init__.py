@@ -10,10 +10,11 @@ import builtins
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -35,9 +36,7 @@ from coda_algebra.ir.tracing.spellings import SPELLINGS
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC, Number, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
 
-UNINITIALIZED = "uninitialized "
-"""The start of the names of the extra inputs that stand for the contents of `torch.empty`."""
-
+_ALLOCATIONS = itertools.count()
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _DECOMPOSITIONS = "torch._decomp.decompositions"
@@ -66,7 +65,11 @@ def trace(function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
 
 
 def returned(result: Any) -> list[Any]:
-    """The tensors and numbers that a function returned, flattened."""
+    """The tensors and numbers that a function returned, flattened. Dicts go by sorted key."""
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result, key=str)]
+    if isinstance(result, (tuple, list)) and result:
+        return [leaf for part in result for leaf in returned(part)]
     leaves = tree_leaves(result)
     for leaf in leaves or [result]:
         if not isinstance(leaf, (torch.Tensor, int, float, *SYMBOLIC)):
@@ -146,7 +149,6 @@ class _Recorder(TorchDispatchMode):
         self.origins: dict[Node, str] = {}
         self.frames: dict[FrameType, None] = {}
         self.refusal: Exception | None = None
-        self.allocations = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -180,8 +182,7 @@ class _Recorder(TorchDispatchMode):
         options = {key: _unwrapped(value) for key, value in kwargs.items()}
         result = aten.call(handler, operands, options)
         if name in _EMPTY:
-            self.allocations += 1
-            label = f"{UNINITIALIZED}{id(self)}.{self.allocations}"
+            label = f"uninitialized {next(_ALLOCATIONS)}"  # an extra input, which may hold anything
             result = build.input(label, result.shape, result.dtype)
         self._note(result)
         target = args[0] if args else None

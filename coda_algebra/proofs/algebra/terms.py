@@ -57,8 +57,9 @@ _WORKSPACE: ContextVar[Workspace] = ContextVar("workspace")
 workspace = _WORKSPACE.get
 
 
-def check_time() -> None:
-    if time.monotonic() > workspace().deadline:
+def check_time(deadline: float | None = None) -> None:
+    """Give up past a deadline, by default the workspace's."""
+    if time.monotonic() > (workspace().deadline if deadline is None else deadline):
         raise GaveUp("the time limit was reached")
 
 
