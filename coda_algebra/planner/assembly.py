@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -83,6 +83,18 @@ class Assembly:
         stem = f"d{stem}" if slot.backward else stem
         self.counts[stem] += 1
         return f"{stem}{self.counts[stem]}"
+
+    def name_stacked(self, gradients: Sequence[Node], typed: Sequence[Node]) -> None:
+        """Name a buffer that holds several gradients after them all, as in `dq_dk_dv_weight`."""
+        members: dict[Node, list[list[str]]] = {}
+        for real, node in zip(gradients, typed, strict=True):
+            if node.op == "slice" and (name := self.roles.notes[real].name):
+                members.setdefault(node.inputs[0], []).append(name.split("_"))
+        for buffer, names in members.items():
+            suffix: list[str] = []
+            while all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
+                suffix, names = [names[0][-1], *suffix], [name[:-1] for name in names]
+            self.names[buffer] = "_".join([*(word for name in names for word in name), *suffix])
 
     def label(self, typed: Node, real: Node) -> None:
         note = self.roles.notes[real]

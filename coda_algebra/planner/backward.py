@@ -183,17 +183,26 @@ def _stacked_gradients(program: Derivation, count: int) -> Rewriter:
         if is_result and node.op == "matmul" and node.inputs[0].op == "permute":
             (piece,) = node.inputs[0].inputs
             source = viewed(piece)
-            computed = source.op not in ("input", "matmul") and piece.op != "cat"
-            by_token = node.rank == 2 and in_rows(piece) and source.shape[:1] == piece.shape[:1]
-            if computed and by_token and piece not in forward:
+            joinable = source.op == "input" or source.shape[:1] == piece.shape[:1]
+            joinable &= (
+                node.rank == 2 and in_rows(piece) and source.op != "matmul" and piece.op != "cat"
+            )
+            if joinable and piece not in forward:
                 key = node.inputs[1], program.notes[node].dtype, _backward_gemms(piece, forward)
                 groups.setdefault(key, []).append(node)
-    pieces = {
-        node: [member.inputs[0].inputs[0] for member in group]
-        for group in groups.values()
-        for node in group
-        if len(group) > 1
-    }
-    return lambda node, rebuilt: (
-        layout.stacked_gemms(node, pieces[node]) if node in pieces else None
-    )
+    pieces: dict[Node, list[Node]] = {}
+    for group in groups.values():
+        parts = [node.inputs[0].inputs[0] for node in group]
+        # A piece that is in memory already has to be copied, which pays only for a small share.
+        copied = sum(x.shape[1] for x in parts if viewed(x).op == "input")
+        if len(parts) > 1 and 2 * copied <= sum(x.shape[1] for x in parts):
+            pieces |= dict.fromkeys(group, parts)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        return (
+            layout.stacked_gemms(rebuilt, pieces[node])
+            if node in pieces and rebuilt is node
+            else None
+        )
+
+    return rewrite

@@ -138,6 +138,8 @@ def over_the_reals(graph: Graph) -> Derivation:
         dtype = dtype if node.dtype.is_floating_point else node.dtype
         name = graph.names.get(node, node.attrs[0] if node.op == "input" else "")
         notes.add(value, Note(name, graph.origins.get(node, ""), dtype))
+    for value in reversed(real.values()):
+        notes.add(rearranged(value), Note(name=notes[value].name))
     return Derivation(tuple(real[node] for node in graph.outputs), notes)
 
 

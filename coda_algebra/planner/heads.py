@@ -8,9 +8,10 @@ from dataclasses import replace
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.planner.derivation import Derivation, Notes
-from coda_algebra.planner.roles import in_rows
-from coda_algebra.planner.steps import is_column_statistic, is_row_statistic
+from coda_algebra.planner.roles import Role, in_rows, role_of
+from coda_algebra.planner.steps import VIEWS, is_column_statistic, is_row_statistic
 from coda_algebra.planner.timing import has_many_tokens
+from coda_algebra.rules.layout import is_column_range
 
 AGAIN = ("again",)
 """The attrs of a product that the backward computes a second time."""
@@ -61,14 +62,31 @@ def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:
 
 
 def find_pivot(heads: Collection[Node], seeded: Sequence[Node]) -> Node | None:
-    """The first scalar through which alone the heads reach the seeded outputs."""
+    """The first scalar through which alone the heads reach the seeded outputs.
+
+    There is none if a row's gradient would depend on the heads' other rows.
+    """
     nodes = ir.topological(seeded)
     after = descendants(heads, nodes)
     scalars = (x for x in nodes if ir.product(x.shape) == 1 and x.dtype.is_floating_point)
     for node in scalars:
         if node in after and set(heads).isdisjoint(ir.topological(seeded, stop={node})):
-            return node
+            return node if _adds_up_rows(ir.topological([node]), after) else None
     return None
+
+
+def _adds_up_rows(nodes: Sequence[Node], after: Collection[Node]) -> bool:
+    """Whether the nodes `after` the heads are linear from where they first mix rows."""
+    inner = [node for node in nodes if node in after]
+    rowwise = (Role.ACCUMULATOR, Role.LOCAL, Role.ROW_STATISTIC, Role.JOIN)
+    mixing = [x for x in inner if role_of(x) not in rowwise and not is_column_range(x)]
+
+    def is_linear(node: Node) -> bool:
+        if node.op in ("mul", "where"):
+            return node.inputs[0] not in after or (node.op == "mul" and node.inputs[1] not in after)
+        return node.op in ("add", "neg", "sum", "cat", *VIEWS)
+
+    return all(map(is_linear, descendants(mixing, inner)))
 
 
 def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Derivation:

@@ -10,7 +10,7 @@ from coda_algebra.planner.region import Schedule, Unfused
 from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.proofs import Verdict
 
-_SCREENFUL = 100
+_SCREENFUL = 95
 
 
 @dataclass(frozen=True, repr=False)

@@ -56,6 +56,7 @@ def _outside(op: Unfused, times: int) -> Entry:
 def _entry(step: Step, loop: Loop | None, schedule: Schedule, names: Mapping[Node, str]) -> Entry:
     sizes, products = schedule.region.example_sizes, [x for x in step.body if x.op == "matmul"]
     lines = (schedule.origins.get(node) for node in (*step.outputs, *reversed(step.body)))
+    cost = costs.fused_cost(step, sizes, loop)
     entry: Entry = {
         "kind": step.kind,
         "ops": formulas.operations(step),
@@ -64,7 +65,7 @@ def _entry(step: Step, loop: Loop | None, schedule: Schedule, names: Mapping[Nod
         "primitives": formulas.primitives(step) if step.kind != "torch" else [],
         "rules": list(step.rules),
         "origin": next(filter(None, lines), ""),
-        **_figures(costs.fused_cost(step, sizes, loop), costs.unfused_cost(step, sizes)),
+        **_figures(cost, cost if step.kind == "merge" else costs.unfused_cost(step, sizes)),
     }
     if step.kind == "gemm":
         shapes = ((*x.shape, x.inputs[0].shape[1]) for x in products)
@@ -171,7 +172,11 @@ def census(steps: Sequence[Entry]) -> str:
 def comparison(steps: Sequence[Entry]) -> str:
     def total(prefix: str) -> str:
         moved, seconds = (sum(row[prefix + key] for row in steps) for key in ("bytes", "seconds"))
-        return f"{_bytes(moved)}, {seconds * 1e3:.3g} ms"
+        return (
+            f"{_bytes(moved)}, {seconds:.3g} s"
+            if seconds >= 0.9995
+            else f"{_bytes(moved)}, {seconds * 1e3:.3g} ms"
+        )
 
     fused, unfused = total(""), total("unfused_")
     return fused if fused == unfused else f"{fused} (unfused {unfused})"

@@ -73,6 +73,7 @@ def schedule(
     assembly = Assembly(placement, {**signature.inputs, **signature.cotangents})
     steps = [(placement.slots[i], assembly.step(i, x)) for i, x in enumerate(traffic) if x.writes]
     typed = [assembly.view(x, *at) for x, at in zip(results + gradients, records, strict=True)]
+    assembly.name_stacked(gradients, typed[count:])
     first, second = (
         [(x.looped, step) for x, step in steps if x.backward == b] for b in (False, True)
     )

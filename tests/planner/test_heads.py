@@ -1,0 +1,143 @@
+"""The LM head: loops, the backward inside the forward, and labels."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import BLOCKS, Block
+from planner.harness import assert_like_eager, errors, kinds, planned, runner
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from coda_algebra.planner import Loop, Options, Plan, unrolled
+from coda_algebra.runtime.function import bind
+
+HEAD = BLOCKS["head"]
+
+
+def loop_of(pass_):
+    (loop,) = [part for part in pass_.steps if isinstance(part, Loop)]
+    return loop
+
+
+def bare_head(reduction="mean", scale=1):
+    def function(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float(), labels, reduction=reduction) * scale
+
+    return Block(function, dict(x="M H", w="V H; weight", labels="M; label"))
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("name", ["head", "head_with_everything", "shifted_head"])
+def test_a_scalar_loss_takes_three_gemms_and_never_holds_all_logits(name):
+    block, sizes = BLOCKS[name], {"M": 600, "B": 2, "S": 300, "H": 16}
+    schedule = planned(block, **sizes)
+    assert kinds(loop_of(schedule.forward)).count("g") == 3
+    assert "g" not in kinds(schedule.backward)
+    tensors = block.tensors(**sizes)
+    with Largest() as largest:
+        runner(schedule, **sizes)(*tensors)[0].backward()
+    assert largest.elements < 600 * 301 / 2
+
+
+def test_chunks_follow_the_vocabulary():
+    sizes = [dict(M=16384, H=2048, V=32768), dict(M=16384, H=4096, V=128256)]
+    loops = [loop_of(planned(HEAD, torch.bfloat16, **x).forward) for x in sizes]
+    assert [loop.rows for loop in loops] == [4096, 2048]
+    assert all(x.dtype == torch.float32 for loop in loops for x in loop.summed)
+
+
+def test_rows_are_skipped_only_if_no_term_needs_them():
+    assert loop_of(planned(HEAD).forward).live is not None
+    assert loop_of(planned(BLOCKS["head_with_everything"]).forward).live is None
+
+
+def test_a_per_token_loss_recomputes_logits_that_are_too_large_to_keep():
+    block = BLOCKS["head_per_token"]
+    kept, again = (planned(block, options=Options(kept_head_bytes=n)) for n in (1 << 30, 0))
+    assert [any(x.shape[1:] == (301,) for x in s.saved) for s in (kept, again)] == [True, False]
+    assert kinds(loop_of(again.backward)).count("g") == 3
+    assert_like_eager(block, again)
+    assert Plan((again,)).verify()
+
+
+def test_evaluation_stores_no_logits_and_has_no_gradient_work():
+    schedule = planned(HEAD)
+    tensors = HEAD.tensors()
+    with torch.no_grad():
+        torch.testing.assert_close(runner(schedule)(*tensors)[0], HEAD.function(*tensors))
+    forward = bind(schedule).without_gradients.schedule.forward
+    assert kinds(forward).count("g") == 1
+    assert not any(x.shape[1:] == (301,) for step in unrolled(forward.steps) for x in step.outputs)
+
+
+def test_the_weight_gradients_error_does_not_grow_with_the_chunk_count():
+    tensors = HEAD.tensors(torch.bfloat16)
+    schedules = [planned(HEAD, torch.bfloat16, options=Options(loop_rows=n)) for n in (256, 2)]
+    one, many = (errors(HEAD, schedule, tensors)[-1][0] for schedule in schedules)
+    assert many < 1.01 * one
+
+
+def test_confident_predictions_are_no_less_exact_than_eagers():
+    block = bare_head()
+    x, w, labels = tensors = block.tensors(torch.bfloat16)
+    x.data.copy_(20 * w[labels.clamp(min=0)] / w.square().sum(-1).mean())
+    gradients = errors(block, planned(block, torch.bfloat16), tensors)[1:]
+    assert all(ours <= 1.05 * eager for ours, eager in gradients)
+
+
+def test_a_loss_scale_reaches_float16_gradients_before_they_round():
+    sizes = dict(M=2048, H=1, V=4096)
+    schedule = planned(bare_head(), torch.float16, **sizes)
+    x, w = torch.ones(2048, 1).half(), torch.zeros(4096, 1).half()
+    (loss,) = runner(schedule, **sizes)(
+        x.requires_grad_(), w.requires_grad_(), torch.zeros(2048).long()
+    )
+    (loss * 8192).backward()
+    assert w.grad[1].item() == 2
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_with_every_label_ignored_the_gradients_are_zero(reduction):
+    block = bare_head(reduction)
+    x, w, labels = block.tensors(torch.float32)
+    (loss,) = runner(planned(block, torch.float32))(x, w, labels.fill_(-100))
+    loss.sum().backward()
+    assert loss.isnan().all() if reduction == "mean" else not loss.any()
+    assert not x.grad.any() and not w.grad.any()
+
+
+@pytest.mark.parametrize("label", [301, -1])
+def test_a_label_out_of_range_is_an_error(label):
+    *rest, labels = HEAD.tensors()
+    labels[5] = label
+    with pytest.raises(IndexError, match=f"label {label} is out of bounds"):
+        runner(planned(HEAD))(*rest, labels)
+
+
+def test_a_whole_tile_of_masked_logits_adds_nothing():
+    block = Block(
+        lambda x, w, b: (F.linear(x, w) + b).logsumexp(-1), dict(x="M H", w="V H; weight", b="V")
+    )
+    x, w, b = block.tensors()
+    b.data[:256] = -math.inf
+    torch.testing.assert_close(runner(planned(block))(x, w, b)[0], block.function(x, w, b))
+
+
+@pytest.mark.parametrize(("outer", "early"), [(lambda x: 2 * x, True), (F.logsigmoid, False)])
+def test_the_backward_moves_only_if_each_rows_gradient_is_its_own(outer, early):
+    sequences = BLOCKS["log_probabilities"]
+    block = Block(lambda *xs: outer(sequences.function(*xs) / 100).mean(), sequences.specs)
+    schedule = planned(block)
+    assert ("[" in kinds(schedule.forward), "g" in kinds(schedule.backward)) == (early, not early)
+    assert_like_eager(block, schedule)

@@ -1,0 +1,97 @@
+"""Every rule is proved, has a wrong twin that is refuted, and cannot be applied unproved."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from coda_algebra import ir
+from coda_algebra.rules import RULES, Identity, layout, reductions, row_scale, row_shift
+from coda_algebra.rules.instances import prove_instance
+from coda_algebra.rules.kinds import variable
+from coda_algebra.rules.matching import row_sum, width
+from coda_algebra.rules.reductions import _max, _per_tile, _sum, _sum_exp
+
+T, B = ir.symbol("T"), ir.symbol("B")
+
+# The mistakes that a person would make.
+TWINS = {
+    row_scale.ROW_SCALE: lambda r, x, w: r**2 * (x @ w),
+    row_scale.STATISTIC_TRANSFER: lambda r, x, d: row_sum(d * (r * x)),
+    row_scale.SCALE_OF_PRODUCT: lambda r, x, y: r * (x * (r * y)),
+    row_scale.SCALE_OF_SUM: lambda r, x, y: r * x + y,
+    row_scale.MERGE_SCALES: lambda r, x, q: (r + q) * x,
+    row_scale.OPERAND_SCALAR: lambda c, x, w: (x * c) @ (w * c),
+    reductions.PARTIAL_SUMS: lambda x: _sum(ir.slice(x, 1, 0, T * B)),
+    reductions.PARTIAL_MAXIMA: lambda x: _sum(_per_tile(_max, x)),
+    reductions.BLOCK_LOGSUMEXP: lambda x: _sum(_per_tile(_sum_exp, x)),
+    reductions.JOINED_SUMS: lambda x, y: row_sum(x + y) / 2,
+    row_shift.ROW_SHIFT_AND_BIAS: lambda r, x, t, g, b, w: r * ((x * g) @ w + t * (g @ w) + b @ w),
+    row_shift.ROW_SHIFT: lambda r, x, t, g, w: r * ((x * g) @ w + t * ir.sum(w, 0)),
+    row_shift.BARE_ROW_SHIFT: lambda r, x, t, w: r * (x @ w + t),
+    row_shift.OPERAND_BIAS: lambda r, x, b, w: r * (x @ w) + ir.detach(b @ w),
+    row_shift.CANCELLATION: lambda x, y: x + y,
+    row_shift.SHIFTED_SUM: lambda x, t: row_sum(x) + t,
+    row_shift.SHIFTED_SQUARES: lambda x, t: row_sum(x**2) - t**2 * width(x),
+    row_shift.NONNEGATIVE_SQUARES: lambda x: ir.maximum(row_sum(x**2), 1e-6),
+    layout.TOKENS_FIRST: lambda w, x: ir.reshape(ir.transpose(x) @ ir.transpose(w), ("N", "M")),
+}
+
+
+def name(rule):
+    return rule.name
+
+
+@pytest.mark.parametrize("rule", RULES, ids=name)
+def test_proved(rule):
+    assert rule.verdict.status == "proved", rule.verdict
+    assert rule.name in str(rule)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=name)
+def test_wrong_twin_is_refuted_and_does_not_apply(rule):
+    given = {}
+    if isinstance(rule, Identity):
+        twin, call = replace(rule, after=TWINS[rule]), [rule.statements[0][0]]
+        given = rule.variables
+    else:
+        twin = replace(rule, rewrite=lambda *call: _columns_rolled(rule.rewrite(*call)))
+        case = rule.cases()[0]
+        call = case if isinstance(case, tuple) else [case]
+    assert twin.verdict.status == "refuted", twin.verdict
+    assert rule(*call, **given) is not None and twin(*call, **given) is None
+
+
+def _columns_rolled(x):
+    """The first column in place of every other, or twice the value if there is just one."""
+    return ir.expand(ir.slice(x, -1, 0, 1), x.shape) if x.shape[-1] != 1 else x * 2
+
+
+def test_a_pattern_matches_either_order_but_only_its_shapes():
+    r, x, w = variable("r", "M 1"), variable("x", "M 8"), variable("w", "8 4")
+    assert row_scale.ROW_SCALE((x * r) @ w).result is r * (x @ w)
+    assert row_scale.ROW_SCALE((x * variable("g", "1 8")) @ w) is None
+    assert row_shift.SHIFTED_SUM(ir.sum(x + r, 0)) is None
+
+
+def test_a_sum_over_heads_and_columns_matches_a_row_sum_but_one_over_a_head_does_not():
+    x, t = variable("x", "M 4 8"), variable("t", "M 1 1")
+    assert row_shift.SHIFTED_SUM(ir.sum(x + t, (1, 2))).result is row_sum(x) + t * 32
+    assert row_shift.SHIFTED_SUM(ir.sum(x + t, 2)) is None
+
+
+def test_a_use_reports_a_division_that_it_adds():
+    x, d = variable("x", "M N"), variable("d", "M N")
+    for r, safe in [(variable("r", "M 1"), False), (ir.rsqrt(row_sum(x**2) + 1), True)]:
+        before = row_sum(d * x)
+        after = row_scale.STATISTIC_TRANSFER(before, x=x, r=r).result
+        verdict = prove_instance(before, after, set(ir.topological([r])), gradients=False)
+        assert verdict and (not verdict.conditions) == safe
+
+
+def test_picking_by_comparison_equals_gather():
+    x, y = variable("x", "M N"), variable("y", "M 1", torch.int64)
+    values = {"x": torch.randn(3, 5).double(), "y": torch.tensor([[4], [0], [2]])}
+    node = ir.gather(x, y, 1)
+    before, after = ir.evaluate([node, reductions.pick_by_comparison(node).result], values)
+    assert torch.equal(before, after)
