@@ -82,18 +82,18 @@ def _explanation(verdict: Verdict, full: bool) -> str:
 
 def verdict_data(verdict: Verdict) -> dict[str, Any]:
     """A verdict, ready for JSON. Of a large counterexample, only the shapes are given."""
-    example = verdict.counterexample and {
+    example = {
         name: {
             "shape": list(x.shape),
             "values": x.tolist() if x.numel() <= _LISTED_ELEMENTS else None,
         }
-        for name, x in verdict.counterexample.items()
+        for name, x in (verdict.counterexample or {}).items()
     }
     return {
         "status": verdict.status,
         "reason": verdict.reason,
         "conditions": list(verdict.conditions),
-        "counterexample": example,
+        "counterexample": example or None,
         "derivation": [str(step) for step in verdict.derivation],
         "notes": list(verdict.notes),
         "floats": verdict.floats and str(verdict.floats),

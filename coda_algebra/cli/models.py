@@ -31,11 +31,18 @@ def load(settings: Settings, device: str) -> tuple[nn.Module, dict[str, Tensor],
     text = config.get_text_config()
     config.use_cache = text.use_cache = False
     batch = settings.sequences(getattr(text, "max_position_embeddings", None))
-    options = {"dtype": getattr(torch, settings.dtype)}
-    with torch.device(device):
-        head, config = _with_head(config, settings)
-        model = head.from_config(config, trust_remote_code=settings.trust_remote_code, **options)
-        ids = torch.randint(text.vocab_size, (batch, settings.tokens // batch))
+    options = {
+        "dtype": getattr(torch, settings.dtype),
+        "trust_remote_code": settings.trust_remote_code,
+    }
+    head, config = _with_head(config, settings)
+    try:
+        with torch.device(device):
+            model = head.from_config(config, **options)
+    except KeyError as error:  # transformers looks a value up, such as an activation's name
+        keys = [key for key, x in vars(text).items() if x in error.args] or ["a setting"]
+        raise InputError(f"{path}: {keys[0]} is {error}, which the model does not know") from None
+    ids = torch.randint(text.vocab_size, (batch, settings.tokens // batch), device=device)
     inputs = {"input_ids": ids}
     if settings.training:
         inputs["labels"] = ids.clone()

@@ -48,8 +48,12 @@ class Settings(NamedTuple):
     def sequences(self, longest: int | None = None) -> int:
         """How many sequences of equal length the tokens make up."""
         if self.batch is None:
-            lengths = range(min(longest or _SEQUENCE, _SEQUENCE), 0, -1)
-            return self.tokens // next(n for n in lengths if self.tokens % n == 0)
+            limit = min(longest or _SEQUENCE, _SEQUENCE, self.tokens)
+            lengths = [n for n in range(limit // 4 + 1, limit + 1) if self.tokens % n == 0]
+            if not lengths and longest and self.tokens > longest:
+                problem = f"{self.tokens} tokens do not split into sequences of about {limit}"
+                raise InputError(f"{problem}; give --batch, or other --tokens")
+            return self.tokens // max(lengths, default=self.tokens)
         if self.tokens % self.batch:
             raise InputError(f"--batch {self.batch} does not divide --tokens {self.tokens}")
         return self.batch

@@ -65,7 +65,8 @@ def _followed(schedule: Schedule, order: Sequence[Node], steps: Sequence[Step]) 
                 rewrite.result if rewrite else ir.rebuild(node, [new[x] for x in node.inputs])
             )
         images = {node: new[image] for node, image in images.items()}
-    planned, home = without_casts([x for step in steps for x in step.outputs]), {}
+    planned = without_casts([x for step in steps for x in step.outputs])
+    home: dict[Node, int] = {}
     for i, step in reversed(list(enumerate(steps))):
         home |= {planned[x]: i for x in step.body if x.inputs and x.op not in _SILENT}
     taken: dict[Node, int] = {}

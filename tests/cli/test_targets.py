@@ -58,6 +58,12 @@ def test_options_set_tokens_widths_dtype_and_inference(cli):
     assert 2 * half["forward"][-1]["bytes"] == full["forward"][-1]["bytes"]
 
 
+def test_tokens_are_cut_into_long_sequences_of_equal_length(cli, refused):
+    assert "= 3, S = 3000" in cli("plan", "gpt", "--inference", "--tokens", "9000")
+    assert "= 9001" in cli("plan", "gpt", "--inference", "--tokens", "9001")
+    assert "give --batch" in refused("plan", config(), "--tokens", "9001")
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -128,6 +134,7 @@ def test_a_models_name_fetches_only_its_config(cli, refused, monkeypatch):
         ('{"model_type": "lamma"}', "'lamma', which transformers"),
         ('{"model_type": "vit"}', "not a language model"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ('{"model_type": "llama", "hidden_act": "SILU"}', "hidden_act is 'SILU'"),
         ('{"model_type": "llama", "num_hidden_layers": 5000}', "5000 layers"),
         ('{"model_type": "qwen3", "num_hidden_layers": 10000000000}', "10000000000 layers"),
     ],
