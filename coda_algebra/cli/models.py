@@ -75,7 +75,7 @@ def _require_transformers(name: str) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
             f"{name!r} is no built-in block ({', '.join(BUILT_IN)}), and Hugging Face models "
-            "need the `hf` extra. In coda-algebra's source folder, run: pip install '.[hf]'"
+            "need transformers, the `hf` extra: pip install 'transformers>=5'"
         )
 
 
