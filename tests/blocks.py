@@ -212,6 +212,26 @@ def layer_norm_linear(a, x, wo, g, b, wqkv):
     return h, *F.linear(F.layer_norm(h, g.shape, g, b), wqkv).chunk(3, -1)
 
 
+@block(a="M H", x="M H", wo="H H; weight", w="F H; weight")
+def bare_layer_norm(a, x, wo, w):
+    h = x + F.linear(a, wo)
+    return h, F.gelu(F.linear(F.layer_norm(h, h.shape[-1:]), w))
+
+
+@block(a="M H", x="M H", wo="H H; weight", g="H; gain", w="F H; weight")
+def centred(a, x, wo, g, w):
+    h = x + F.linear(a, wo)
+    return h, F.linear((h - h.mean(-1, keepdim=True)) * g, w).tanh()
+
+
+@block(x="M H", w="V H; weight", labels="M; label")
+def head_by_hand(x, w, labels):
+    z = wide(F.linear(x, w))
+    top = z.max(-1, keepdim=True).values
+    normalizer = top + (z - top).exp().sum(-1, keepdim=True).log()
+    return (normalizer - z.gather(1, labels.clamp(min=0)[:, None])).mean()
+
+
 @block(a="M H", x="M H", wo="H H; weight", g="H; gain", wf="F H; weight", wd="H F; weight")
 def relu_squared(a, x, wo, g, wf, wd):
     h = x + a @ wo.T

@@ -11,7 +11,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.build import make
 from coda_algebra.planner.placement import Placement, Record, Slot, Target
-from coda_algebra.planner.roles import Role, why_foreign
+from coda_algebra.planner.roles import Role, pieces, why_foreign
 from coda_algebra.planner.steps import VIEWS, Kind, Step, is_row_statistic, running_max
 from coda_algebra.planner.storage import Traffic
 from coda_algebra.planner.timing import Where
@@ -115,7 +115,8 @@ class _StepBuilder:
         ends = Where(lambda x: x in slot.accumulators or self._source(x) is not None)
         # Whoever reads a stored tile with its maximum must find that the two agree.
         maxima = [node for node in roots if node.op == "max" and is_row_statistic(node)]
-        compared = set(ir.topological(maxima, stop=ends)) if slot.accumulators else set()
+        compared = set(ir.topological(maxima, stop=ends))
+        compared = compared if slot.accumulators else compared & self.roles.exact
         tiles = {x.node: x for x in traffic.writes if x.dtype not in (None, self.roles.working)}
         for node in ir.topological(roots, stop=ends):
             self.typed[node] = self._value(node)
@@ -169,7 +170,7 @@ class _StepBuilder:
         node, typed = target.node, self.typed[target.node]
         if target.dtype is None or (typed in self.rounded and typed.dtype == target.dtype):
             return typed
-        if node.op == "cat" and node.attrs == (1,) and node not in self.loaded:
+        if len(pieces(node)) > 1 and node not in self.loaded:
             return ir.cat([ir.cast(self.typed[x], target.dtype) for x in node.inputs], 1)
         result = ir.cast(typed, target.dtype)
         if result in self.inputs or result.op in ("sum", "max"):

@@ -92,9 +92,12 @@ class Derivation:
     def exhaust(self, strategy: Callable[[Derivation], Rewriter]) -> Derivation:
         """Sweep until nothing changes."""
         current = self
-        while (swept := current.sweep(strategy(current))).outputs != current.outputs:
+        for _ in range(len(self.nodes) + 1):  # a sweep moves each op by at least one place
+            swept = current.sweep(strategy(current))
+            if swept.outputs == current.outputs:
+                return current
             current = swept
-        return current
+        raise RuntimeError("its rewrites do not come to an end")
 
     def _annotate(self, notes: Notes, before: Node, rewrite: Rewrite) -> None:
         """Hand a replaced node's note on to the nodes that the rule made."""

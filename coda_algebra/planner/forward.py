@@ -14,13 +14,6 @@ from coda_algebra.planner.timing import Levels, has_many_tokens, since_last_gemm
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
-_DEFERRALS = (
-    row_shift.ROW_SHIFT_AND_BIAS,
-    row_shift.ROW_SHIFT,
-    row_shift.BARE_ROW_SHIFT,
-    row_shift.OPERAND_BIAS,
-)
-
 
 def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
@@ -129,6 +122,9 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         if rebuilt.op == "gather":
             return reductions.pick_before_map(rebuilt) if levels[rebuilt.inputs[0]].late else None
+        if rebuilt.op == "add":
+            steady = reductions.STEADY_LOGSUMEXP(rebuilt, lambda x, m: m.op == "max")
+            return steady or reductions.STEADY_LOG_SOFTMAX(rebuilt, lambda x, m: m.op == "max")
         if not is_row_statistic(rebuilt):
             return None
         if rewritten := row_shift.SHIFTED_SUM(rebuilt, waits):
@@ -211,17 +207,30 @@ def _delayed_scales(program: Derivation) -> Rewriter:
         bottleneck = x.op == "matmul" and widens(x @ w)  # as in a low-rank adapter
         return not levels[x].late and (levels[r] >= levels[x] or bottleneck)
 
-    def deferrable(r: Node, x: Node, w: Node, t: Node | None = None, **vectors: Node) -> bool:
-        if levels[x].late or not levels[r].late or not row_scale.is_divisor(r):
+    def deferrable(x: Node, w: Node, **parts: Node) -> bool:
+        t, g, r, b = map(parts.get, "tgrb")
+        # What this rule leaves behind to carry gradients has its statistics detached.
+        statistics = [y for y in (t, r) if y]
+        if any(
+            not levels[y].late or "detach" in (z.op for z in (y, *y.inputs)) for y in statistics
+        ):
             return False
-        given = all(levels[vector] == (0, False) for vector in vectors.values())
-        return given and (t is None or (levels[t].late and shifts.tolerated(x)))
+        if levels[x].late or any(y and levels[y] != (0, False) for y in (g, b)):
+            return False
+        return (not t or shifts.tolerated(x)) and not (r and b and not row_scale.is_divisor(r))
+
+    def shifted_last(r: Node, x: Node, t: Node) -> bool:
+        return (
+            _is_scale(r, x) and row_scale.is_divisor(r) and levels[t].late and shifts.tolerated(x)
+        )
 
     def past_gemm(node: Node, rebuilt: Node) -> Rewrite | None:
         if node.inputs[0] in returned:
             return None
-        deferrals = (rule(rebuilt, deferrable) for rule in _DEFERRALS if node in shifts.products)
-        return row_scale.ROW_SCALE(rebuilt, delayable) or next(filter(None, deferrals), None)
+        delayed = row_scale.ROW_SCALE(rebuilt, delayable)
+        return delayed or (
+            row_shift.ROW_SHIFT(rebuilt, deferrable) if node in shifts.products else None
+        )
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         match rebuilt.op:
@@ -231,7 +240,10 @@ def _delayed_scales(program: Derivation) -> Rewriter:
                 outermost = row_scale.SCALE_OF_PRODUCT(rebuilt, independent)
                 return outermost or row_scale.MERGE_SCALES(rebuilt, no_later)
             case "add":
-                return row_scale.SCALE_OF_SUM(rebuilt, shared)
+                common = row_scale.SCALE_OF_SUM(rebuilt, shared)
+                if common or node not in shifts.before_a_gemm:
+                    return common
+                return row_shift.SHIFT_BEFORE_SCALE(rebuilt, shifted_last)
         return row_scale.scale_of_move(rebuilt)
 
     return rewrite

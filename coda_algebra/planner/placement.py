@@ -11,7 +11,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
-from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows
+from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows, pieces
 from coda_algebra.planner.timing import Where
 from coda_algebra.rules.matching import is_row_vector, width
 
@@ -134,7 +134,7 @@ class Placement:
             if work := next((work for work in others if work[0] == name), None):
                 return work
         for group, lacks in zip(ready, lacking, strict=True):
-            if not others or all(self.roles.role[x] is Role.ACCUMULATOR for x in lacks):
+            if not others or lacks <= {node for other in ready for node in other}:
                 return group
         if not others and self.pinned:  # each of two epilogues waits for the other's operand
             self.pinned = {}
@@ -169,6 +169,8 @@ class Placement:
     def _work(self, target: Target) -> tuple[Work, Size]:
         """The kind of step, other than a GEMM, that can store a target, and its rows."""
         node, role = target.node, self.roles.role[target.node]
+        if self.roles.is_constant_row(node):
+            return "per column", 1
         unshaped = not in_rows(node) or (node in self.roles.generated and role not in STATISTICS)
         if role is Role.FOREIGN or unshaped:
             return "torch", 0
@@ -224,11 +226,11 @@ class Placement:
             return False
         if (rows == 1 and self.roles.tall) or not self.roles.kept.isdisjoint(group):
             return False
-        widths = {width(x) for x in group}
-        pieces = node.inputs if node.op == "cat" and node.attrs[0] == 1 else ()
-        return all(
-            width(x) in widths or not self.roles.needs[x].near.isdisjoint(group) for x in pieces
-        )
+        widths, parts = {width(x) for x in group}, pieces(node)
+        apart = [x for x in parts if self.roles.needs[x].near.isdisjoint(group)]
+        if len(parts) > 1 and any(width(x) not in widths for x in apart):
+            return False
+        return all(self.roles.is_local(node, accumulator) for accumulator in group)
 
     def _fits(self, target: Target, group: Sequence[Node]) -> bool:
         needs = self._needs(target)

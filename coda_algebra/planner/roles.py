@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from coda_algebra import ir
+from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
 from coda_algebra.planner.derivation import Derivation, widest
 from coda_algebra.planner.steps import (
@@ -56,7 +57,7 @@ def _group(node: Node, axis: int) -> int:
 
 
 def role_of(node: Node) -> Role:
-    """The locality test, for one op."""
+    """How far one op reaches."""
     if node.op == "input":
         return Role.INPUT
     if is_constant(node):
@@ -96,6 +97,32 @@ def _moves_locally(node: Node, shaped: bool) -> bool:
     return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= MAX_GROUP
 
 
+def why_nonlocal(accumulator: Node, outputs: Iterable[Node], given: Iterable[Node]) -> str:
+    """What keeps the outputs from being an epilogue of the accumulator, if anything does."""
+    if width(accumulator) <= MAX_GROUP:
+        return ""
+    found = proofs.classify(accumulator, [x for node in outputs for x in pieces(node)], given)
+    return found.reason if found.kind == "nonlocal" else ""
+
+
+def pieces(node: Node) -> tuple[Node, ...]:
+    """The parts that a kernel stores one by one, side by side."""
+    return node.inputs if node.op == "cat" and node.attrs == (1,) else (node,)
+
+
+def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
+    """Each `x` and `max(x)` that are compared, as they are in the gradient of the maximum."""
+    tests = (node.inputs for node in nodes if node.op in ("eq", "ne", "lt", "le"))
+    pairs = ((x, viewed(top)) for pair in tests for x, top in (pair, pair[::-1]))
+    return [(x, top) for x, top in pairs if top.op == "max" and top.inputs[0] is x]
+
+
+def _unsigned(node: Node) -> Node:
+    while node.op in ("abs", "neg", "reshape"):
+        node = node.inputs[0]
+    return node
+
+
 def why_foreign(node: Node) -> str:
     """Why no kernel takes an op, and what would let it fuse."""
     if node.op == "matmul":
@@ -115,7 +142,14 @@ class Roles:
     """The roles and needs of a program's nodes. `kept` values are only ever read from memory."""
 
     def __init__(self, program: Derivation, working: torch.dtype, kept: set[Node]) -> None:
-        self.notes, self.working, self.kept = program.notes, working, kept
+        self.notes, self.working = program.notes, working
+        compared = _compared_with_maxima(program.nodes)
+        foreign = {viewed(x) for x, top in compared if role_of(top) is Role.FOREIGN}
+        self.kept = kept | {x for x in foreign if role_of(x) is Role.LOCAL and x.inputs}
+        # Recomputing these could change their last bit, and then none would equal its maximum.
+        self.exact = {_unsigned(x) for x, top in compared if role_of(top) is Role.ROW_STATISTIC}
+        self.regrouped: set[Node] = set()  # its chain of local ops moves columns
+        self._verdicts: dict[tuple[Node, Node], bool] = {}
         self.role: dict[Node, Role] = {}
         self.needs: dict[Node, Needs] = {}
         self.generated: set[Node] = set()  # made from no input
@@ -135,6 +169,10 @@ class Roles:
                 self.generated.add(node)
             if self._is_per_group(node):
                 self.per_group.add(node)
+            moves = node.op in ("slice", "cat", "sum", "max") and self.role[node] is Role.LOCAL
+            chained = self.role[node] in (Role.LOCAL, Role.JOIN, *STATISTICS)
+            if moves or (chained and not self.regrouped.isdisjoint(node.inputs)):
+                self.regrouped.add(node)
             self.needs[node] = self._needs(node)
             self.precision[node] = self._precision(node)
 
@@ -165,6 +203,20 @@ class Roles:
         counts_columns = node.op == "reshape" and node.inputs[0].op == "iota"
         return () if counts_columns and self.role[node] is Role.LOCAL else node.inputs
 
+    def is_local(self, node: Node, accumulator: Node) -> bool:
+        """Whether each tile of the node needs only one tile of the accumulator.
+
+        Roles settle that for one op. Where columns move, the groups of several ops may combine
+        into one that is too wide, so the verifier's test decides.
+        """
+        near, far = self.needs[node]
+        if node not in self.regrouped or accumulator not in near:
+            return True
+        if (node, accumulator) not in self._verdicts:
+            given = (near | far) - {accumulator}
+            self._verdicts[node, accumulator] = not why_nonlocal(accumulator, [node], given)
+        return self._verdicts[node, accumulator]
+
     def storable(self, node: Node) -> bool:
         """Whether a kernel can write the node out as a tile."""
         if self.role[node] is Role.ACCUMULATOR:
@@ -172,8 +224,17 @@ class Roles:
         tile = self.role[node] is Role.LOCAL and in_rows(node) and not is_row_vector(node)
         return tile and node.dtype.is_floating_point and node not in self.per_group
 
+    def is_constant_row(self, node: Node) -> bool:
+        """Whether the node is one row of a constant, which a kernel can fill."""
+        return (
+            node.op == "expand"
+            and is_constant(node.inputs[0])
+            and in_rows(node)
+            and node.shape[0] == 1
+        )
+
     def _is_view(self, node: Node) -> bool:
-        if node.op not in VIEWS or node in self.kept:
+        if node.op not in VIEWS or node in self.kept or self.is_constant_row(node):
             return False
         local_slice = node.op == "slice" and self.role[node] is Role.LOCAL
         return not local_slice or not viewed(node).inputs
@@ -198,7 +259,7 @@ class Roles:
             return Needs(near=frozenset([node]))
         if self.role[node] is Role.VIEW:
             return Needs(far=frozenset([node] if self.base(node).op != "input" else []))
-        if top := running_max(node):
+        if self.role[node] is Role.ROW_STATISTIC and (top := running_max(node)):
             return self.needs[top]
         near: set[Node] = set()
         far: set[Node] = set()

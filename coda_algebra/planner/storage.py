@@ -89,7 +89,7 @@ class _Chooser:
     ) -> None:
         """Follow what slot `index` computes back to what it reads.
 
-        Tiles at home in the slot `settled` are recomputed, up to those in the `cut`.
+        Tiles at home in the slot `settled` or later are recomputed, up to those in the `cut`.
         """
         roles, slot, stack = self.roles, self.slots[index], list(roots)
         visited = self.seen[index] if cut is None else set()
@@ -107,7 +107,7 @@ class _Chooser:
                     self.traffic[index].operands[operand] = self._use(record)
             elif self._is_loaded(index, node):
                 self._load(index, node)
-            elif home < index and home != settled:
+            elif home < (index if cut is None else settled):
                 self.demands[home].setdefault(node, set()).add(index)
             else:
                 assert role is not Role.ACCUMULATOR, "every path from an accumulator is cut"
@@ -176,7 +176,8 @@ class _Chooser:
 
     def _recomputed_from(self, index: int, node: Node) -> Sequence[Node] | None:
         local = self.roles.role[node] is Role.LOCAL and node not in self.roles.kept
-        here = self.placement.home.get(node, index) >= index
+        home = self.placement.home.get(node)
+        here = home is None or (home >= index and node not in self.roles.exact)
         return self.roles.operands(node) if local and here else None
 
     def _record(self, index: int, node: Node) -> Record | None:

@@ -18,6 +18,8 @@ def required(
     Those that an earlier pass has stored are left out.
     """
     roles, found = placement.roles, list(results)
+    stored = {record.target for records in placement.records.values() for record in records}
+    provided = roles.kept & {target.node for target in (*results, *stored)}
     for node in nodes:
         role = roles.role[node]
         if role is Role.ACCUMULATOR:
@@ -27,12 +29,12 @@ def required(
                 computed_in_place = x in roles.generated and not roles.is_read(x)
                 if roles.is_read(x) or (role is Role.FOREIGN and not computed_in_place):
                     base = roles.base(x)
-                    found += [Target(base, roles.precision[base])] * (base not in roles.kept)
+                    if base not in provided:
+                        found.append(Target(base, roles.precision[base]))
         if role in STATISTICS:
             found.append(Target(node, None))
             if role is Role.COLUMN_STATISTIC or node in placement.merged:
                 found.append(Target(node, roles.precision[node]))
-    stored = {record.target for records in placement.records.values() for record in records}
     return [target for target in dict.fromkeys(found) if target not in stored]
 
 

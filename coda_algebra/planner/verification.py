@@ -17,12 +17,11 @@ from coda_algebra.ir import Node
 from coda_algebra.planner import backward, dataflow
 from coda_algebra.planner.derivation import Derivation, Notes, Stage
 from coda_algebra.planner.region import Schedule
+from coda_algebra.planner.roles import why_nonlocal
 from coda_algebra.planner.steps import Step, running_max, unrolled
 from coda_algebra.proofs import Verdict
-from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules import Rewrite, reductions
 from coda_algebra.rules.instances import prove_instance
-from coda_algebra.rules.matching import width
 from coda_algebra.rules.reals import without_casts
 
 _SEARCH_SECONDS = 3.0
@@ -194,13 +193,7 @@ def _check_kernel(step: Step) -> bool:
         if not (verdict := reductions.splitting(node, bool(running_max(node))).verdict):
             raise _Unproved(verdict)
     products = [node for node in step.body if node.op == "matmul" and step.kind == "gemm"]
-    # The pieces of a wide join are stored one by one.
-    pieces = [
-        x for y in step.outputs for x in (y.inputs if y.attrs == (1,) and y.op == "cat" else [y])
-    ]
     for product in products:
-        if width(product) > MAX_GROUP:
-            found = proofs.classify(product, pieces, given=step.inputs)
-            if found.kind == "nonlocal":
-                raise _Unproved(Verdict("unknown", f"an epilogue is {found}"))
+        if fault := why_nonlocal(product, step.outputs, step.inputs):
+            raise _Unproved(Verdict("unknown", f"an epilogue is not local: {fault}"))
     return bool(products) and any(node.op != "matmul" for node in step.body)

@@ -70,6 +70,8 @@ class Identity(Rule):
     after: Callable[..., Node]
     shapes: Mapping[str, str] | None = None
     """Each variable's rows and columns. Without them, the identity holds element by element."""
+    forms: Sequence[str] = ()
+    """If some variables are optional, the sets of them to try, in order."""
 
     @functools.cached_property
     def variables(self) -> dict[str, Node]:
@@ -78,7 +80,9 @@ class Identity(Rule):
 
     @functools.cached_property
     def statements(self) -> Sequence[tuple[Node, Node]]:  # type: ignore[override]
-        return [(self.before(**self.variables), self.after(**self.variables))]
+        forms = [form.split() for form in self.forms] or [list(self.variables)]
+        calls = [{name: self.variables[name] for name in form} for form in forms]
+        return [(self.before(**call), self.after(**call)) for call in calls]
 
     def __call__(
         self, node: Node, when: Callable[..., Any] = lambda **_: True, **given: Node
@@ -90,12 +94,10 @@ class Identity(Rule):
         return None
 
     def _matches(self, node: Node, given: Mapping[str, Node]) -> Iterator[dict[str, Node]]:
-        pattern = self.statements[0][0]
-        if pattern.op != node.op:
-            return
         start: Bindings = {self.variables[name]: value for name, value in given.items()}
-        for bindings in matches(pattern, node, start, by_rows if self.shapes else pointwise):
-            yield {name: bindings[x] for name, x in self.variables.items()}
+        for pattern, _ in self.statements:
+            for found in matches(pattern, node, start, by_rows if self.shapes else pointwise):
+                yield {name: found[x] for name, x in self.variables.items() if x in found}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -65,6 +65,26 @@ def splitting(reduction: Node, running: bool) -> Identity:
     return BLOCK_LOGSUMEXP if running else PARTIAL_MAXIMA if reduction.op == "max" else PARTIAL_SUMS
 
 
+def _log_sum(x: Node, m: Node) -> Node:
+    return ir.log(row_sum(ir.exp(x - m)))
+
+
+STEADY_LOGSUMEXP = Identity(
+    name="steady shift of a log-sum-exp",
+    effect="the shift cancels, so no gradient has to find the maximum again",
+    before=lambda x, m: m + _log_sum(x, m),
+    after=lambda x, m: ir.detach(m) + _log_sum(x, ir.detach(m)),
+    shapes={"x": "M N", "m": "M 1"},
+)
+
+STEADY_LOG_SOFTMAX = Identity(
+    name="steady shift of a log-softmax",
+    effect=STEADY_LOGSUMEXP.effect,
+    before=lambda x, m: (x - m) - _log_sum(x, m),
+    after=lambda x, m: (x - ir.detach(m)) - _log_sum(x, ir.detach(m)),
+    shapes=STEADY_LOGSUMEXP.shapes,
+)
+
 JOINED_SUMS = Identity(
     name="joined sums",
     effect="two sums over the same tiles share their partials",

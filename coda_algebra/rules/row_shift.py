@@ -8,52 +8,54 @@ from coda_algebra.rules.kinds import Identity
 from coda_algebra.rules.matching import row_sum, width
 
 _SHIFTED = {"x": "M K", "t": "M 1"}
-_SHAPES = _SHIFTED | {"r": "M 1", "g": "1 K", "b": "1 K", "w": "K N"}
 
 
-def _affine(x: Node, t: Node | None, g: Node | None) -> Node:
+def _affine(x: Node, t: Node | None, g: Node | None, r: Node | None, b: Node | None) -> Node:
     x = x + t if t else x
-    return x * g if g else x
+    x = x * g if g else x
+    x = r * x if r else x
+    return x + b if b else x
 
 
-def _normalized(
-    r: Node, x: Node, w: Node, t: Node | None = None, g: Node | None = None, b: Node | None = None
-) -> Node:
-    scaled = r * _affine(x, t, g)
-    return (scaled + b if b else scaled) @ w
+def _normalized(x: Node, w: Node, **parts: Node) -> Node:
+    return _affine(x, *map(parts.get, "tgrb")) @ w
 
 
-def _deferred(
-    r: Node, x: Node, w: Node, t: Node | None = None, g: Node | None = None, b: Node | None = None
-) -> Node:
+def _deferred(x: Node, w: Node, **parts: Node) -> Node:
     """`r * ((x * g) @ w + t * (g @ w)) + b @ w`.
 
     Only `r` and `t` take their gradients from that form, which has them ready a GEMM early. The
     others take theirs from the product as it was, where no large terms have to cancel.
     """
-    operand = _affine(x, t and ir.detach(t), g)
-    original = (operand + b / ir.detach(r) if b else operand) @ w
-    result = ir.detach(_affine(x, None, g) @ w) + (original - ir.detach(original))
+    t, g, r, b = map(parts.get, "tgrb")
+    original = _affine(x, t and ir.detach(t), g, None, b / ir.detach(r) if b and r else b) @ w
+    result = ir.detach((x * g if g else x) @ w) + (original - ir.detach(original))
     if t:
         result = result + t * ir.detach((g or ir.full((1, x.shape[1]), 1, x.dtype)) @ w)
-    return r * result + ir.detach(b @ w) if b else r * result
+    return _affine(result, None, None, r, b and ir.detach(b @ w))
 
 
-def _deferral(name: str, variables: str) -> Identity:
-    return Identity(
-        name=name,
-        effect="a norm's mean and bias become rank-one terms in the next GEMM's epilogue",
-        before=_normalized,
-        after=_deferred,
-        shapes={name: _SHAPES[name] for name in variables.split()},
-        needs_range=True,
-    )
+ROW_SHIFT = Identity(
+    name="row shift",
+    effect="a norm's mean and bias become rank-one terms in the next GEMM's epilogue",
+    before=_normalized,
+    after=_deferred,
+    shapes=_SHIFTED | {"r": "M 1", "g": "1 K", "b": "1 K", "w": "K N"},
+    forms=[
+        *(f"x w t {rest}" for rest in ("g r b", "g r", "r b", "r", "g b", "g", "b", "")),
+        "x w r b",
+    ],
+    needs_range=True,
+)
 
-
-ROW_SHIFT_AND_BIAS = _deferral("row shift and bias", "r x t g b w")
-ROW_SHIFT = _deferral("row shift", "r x t g w")
-BARE_ROW_SHIFT = _deferral("row shift without a gain", "r x t w")
-OPERAND_BIAS = _deferral("bias through a GEMM", "r x b w")
+SHIFT_BEFORE_SCALE = Identity(
+    name="shift before a scale",
+    effect="a row scale is applied after a row shift, so that both can be deferred",
+    before=lambda r, x, t: r * x + t,
+    after=lambda r, x, t: r * (x + t / r),
+    shapes=_SHIFTED | {"r": "M 1"},
+    needs_range=True,
+)
 
 CANCELLATION = Identity(
     name="cancellation",

@@ -18,6 +18,8 @@ STEPS = {
     "gpt2": ("gggggggg", LAYER[1]),
     "relu_squared": ("ggg", "ggggggm"),
     "max_norm": ("gg", "rgggg"),
+    "centred": ("ggg", "rggggm"),
+    "bare_layer_norm": ("gmgg", "rgggg"),
     "parallel": ("gg", "ggggg"),
     "lora": ("ggg", "rggggg"),
     "norm_alone": ("r", "rm"),
@@ -198,3 +200,21 @@ def test_a_fault_of_the_planner_leaves_the_region_to_pytorch(monkeypatch):
     assert kinds(schedule.forward) == "t"
     assert_like_eager(BLOCKS["max_norm"], schedule, H=40)
     assert Plan((schedule,)).verify()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_the_gradient_of_a_maximum_finds_it_again_despite_rounding(dtype, axis, normalized):
+    def function(x, w, g):
+        z = x @ w
+        return (rms_norm(z, g) if normalized else z.tanh() * g).abs().amax(axis), x @ w
+
+    block = Block(function, dict(x="M H", w="H F; weight", g="F; gain"))
+    tensors = block.tensors(dtype)
+    top, _ = runner(planned(block, dtype))(*tensors)
+    (dg,) = torch.autograd.grad(top.sum(), tensors[2])
+    # Each maximum is proportional to one gain, whichever of several equal values it is.
+    torch.testing.assert_close(
+        (dg * tensors[2]).float().sum(), top.float().sum(), rtol=0.01, atol=0
+    )
