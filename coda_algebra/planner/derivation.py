@@ -12,6 +12,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
+from coda_algebra.planner.steps import rearranged
 from coda_algebra.rules import Rewrite, Rule
 from coda_algebra.rules.reals import without_casts
 
@@ -111,13 +112,6 @@ class Derivation:
         notes.add(rewrite.result, note)
         if (core := rearranged(rewrite.result)) in made:
             notes.add(core, note)
-
-
-def rearranged(node: Node) -> Node:
-    """The value whose elements, all of them, the node only rearranges."""
-    while node.op in ("reshape", "permute"):
-        node = node.inputs[0]
-    return node
 
 
 def _breadth_first(node: Node) -> Iterable[Node]:

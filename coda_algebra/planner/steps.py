@@ -108,3 +108,10 @@ def viewed(node: Node, stored: Container[Node] = ()) -> Node:
     while node not in stored and node.op in VIEWS:
         node = node.inputs[0]
     return node
+
+
+def rearranged(node: Node) -> Node:
+    """The value whose elements, all of them, the node only rearranges."""
+    while node.op in ("reshape", "permute"):
+        node = node.inputs[0]
+    return node

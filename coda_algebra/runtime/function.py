@@ -15,7 +15,7 @@ from torch import Tensor
 from coda_algebra import ir
 from coda_algebra.ir import Sizes
 from coda_algebra.planner import Schedule, plan_region
-from coda_algebra.planner.steps import VIEWS, viewed
+from coda_algebra.planner.steps import VIEWS, rearranged, viewed
 from coda_algebra.runtime import gpu, reference
 from coda_algebra.runtime.reference import Executor
 
@@ -86,6 +86,18 @@ class Bound:
         pairs = list(zip(schedule.seeded, cotangents, strict=True))
         return [[i for i, cotangent in pairs if cotangent in cone] for cone in cones]
 
+    @functools.cached_property
+    def repeats(self) -> list[tuple[int, int, bool]]:
+        """Each gradient whose memory is an earlier one's, that one, and whether they are the same.
+
+        Autograd adopts a tensor as a `.grad` unless it sees another reference to that very object.
+        """
+        assert self.schedule.backward is not None
+        nodes = self.schedule.backward.outputs
+        wholes = [rearranged(node) for node in nodes]
+        firsts = enumerate(map(wholes.index, wholes))
+        return [(k, first, nodes[k] is nodes[first]) for k, first in firsts if first < k]
+
     def check_indices(self, tensors: Sequence[Tensor], sizes: Sizes) -> None:
         """Kernels pick by comparing positions, which by itself would pass over a bad index."""
         values = dict(zip(self.schedule.region.graph.inputs, tensors, strict=True))
@@ -127,7 +139,9 @@ class Bound:
                 unused = True
             given.append(cotangent)
         with _without_autocast():
-            results = run([*saved, *given], sizes)
+            results = list(run([*saved, *given], sizes))
+        for k, first, same in self.repeats:
+            results[k] = results[first] if same else results[k].clone()
         gradients: list[Tensor | None] = [None] * len(graph.inputs)
         for k, (i, gradient) in enumerate(zip(schedule.receivers, results, strict=True)):
             if not unused or any(cotangents[j] is not None for j in self.causes[k]):

@@ -89,3 +89,16 @@ def test_partials_are_per_tile_and_the_tile_size_makes_no_difference(tile):
     partials = [y for x, y in zip(schedule.forward.outputs, values, strict=True) if x.op == "sum"]
     assert [y.shape[-1] for y in partials] == [-(-144 // tile)] * 2
     torch.testing.assert_close(values[:4], PAPER.function(*tensors))
+
+
+@pytest.mark.parametrize("tail", [torch.sin, torch.positive])
+def test_gradients_share_memory_neither_with_each_other_nor_with_a_cotangent(tail):
+    block = Block(
+        lambda x, y, a, w: tail(x + y + a @ w), dict(x="B S H", y="B S H", a="B S H", w="H H")
+    )
+    function, tensors = bind(planned(block)), block.tensors()
+    cotangent = torch.ones_like(tensors[0])
+    expected = torch.autograd.grad(block.function(*tensors), tensors, 3 * cotangent)
+    for _ in range(3):
+        function(*tensors)[0].backward(cotangent)
+    torch.testing.assert_close([x.grad for x in tensors], list(expected))
