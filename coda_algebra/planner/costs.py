@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
-from coda_algebra.planner.steps import VIEWS, Loop, Pass, Step, viewed
+from coda_algebra.planner.steps import VIEWS, Loop, Pass, Step, unrolled, viewed
 
 # Sustained rates of an H100 SXM.
 FLOPS_PER_SECOND = {2: 700e12, 4: 50e12, 8: 50e12}  # by the operands' bytes per element
@@ -40,13 +40,15 @@ def kernel(moved: int, flops: int = 0, itemsize: int = 2, extra: int = 0) -> Cos
     return Cost(moved, flops, LAUNCH_SECONDS + busy)
 
 
+def _shown(node: Node, sizes: Sizes) -> int:
+    """The elements that a view shows, each counted once."""
+    return min(elements(node, sizes), elements(viewed(node), sizes))
+
+
 def _stored_bytes(node: Node, sizes: Sizes, partial: bool = False) -> int:
-    """Of a view, the elements that it shows, each counted once."""
-    counted = node.inputs[0] if partial else viewed(node)
-    if partial:
-        tiles = -(-elements(counted, sizes) // (elements(node, sizes) * TILE or 1))
-        return elements(node, sizes) * tiles * node.dtype.itemsize
-    return min(elements(node, sizes), elements(counted, sizes)) * node.dtype.itemsize
+    count = _shown(node, sizes)
+    tiles = -(-elements(node.inputs[0], sizes) // (count * TILE or 1)) if partial else 1
+    return count * tiles * node.dtype.itemsize
 
 
 def _flops(node: Node, sizes: Sizes) -> int:
@@ -72,10 +74,8 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
         for x in step.outputs
     ]
     products = [node for node in step.body if node.op == "matmul"]
-    moved, itemsize = (
-        sum(reads.values()) + sum(writes),
-        products[0].dtype.itemsize if products else 2,
-    )
+    moved = sum(reads.values()) + sum(writes)
+    itemsize = products[0].dtype.itemsize if products else 2
     bare = sum(reads.get(x, 0) for x in {x for node in products for x in node.inputs})
     bare += sum(elements(node, sizes) * itemsize for node in products)
     cost = kernel(moved, sum(_flops(x, sizes) for x in products), itemsize, max(moved - bare, 0))
@@ -88,23 +88,17 @@ def unfused_cost(step: Step, sizes: Sizes) -> Cost:
     narrowest, total = min(floats, default=4), Cost()
     for node in step.body:
         if node.inputs and node.op not in (*VIEWS, "cast", "detach"):
-            values = [
-                min(elements(x, sizes), elements(viewed(x), sizes)) for x in (node, *node.inputs)
-            ]
-            total += kernel(sum(values) * narrowest, _flops(node, sizes), node.dtype.itemsize)
-    return (
-        total
-        if total.bytes
-        else kernel(sum(_stored_bytes(x, sizes) for x in step.inputs + step.outputs))
-    )
+            moved = sum(_shown(x, sizes) for x in (node, *node.inputs)) * narrowest
+            total += kernel(moved, _flops(node, sizes), node.dtype.itemsize)
+    copy = kernel(sum(_stored_bytes(x, sizes) for x in step.inputs + step.outputs))
+    return total if total.bytes else copy
 
 
 def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
     """Each step of a pass, with the loop that it is in."""
     for part in pass_.steps if pass_ else ():
-        yield from (
-            ((step, part) for step in part.steps) if isinstance(part, Loop) else [(part, None)]
-        )
+        for step in unrolled([part]):
+            yield step, part if isinstance(part, Loop) else None
 
 
 def pass_cost(pass_: Pass | None, sizes: Sizes) -> Cost:

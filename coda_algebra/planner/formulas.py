@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.planner.region import Schedule
-from coda_algebra.planner.steps import Step, is_column_statistic, running_max, unrolled, viewed
+from coda_algebra.planner.steps import Step, running_max, unrolled, viewed
 from coda_algebra.rules.matching import is_row_vector
 
 _UNSHOWN = ("reshape", "expand", "detach")
@@ -23,12 +23,11 @@ def stored_names(schedule: Schedule) -> dict[Node, str]:
 
 
 def _is_unshown(node: Node) -> bool:
-    floats = node.op == "cast" and node.inputs[0].dtype.is_floating_point
-    return (
-        node.op in _UNSHOWN
-        or (node.op == "permute" and node.rank > 2 and not viewed(node).inputs)
-        or (floats and node.dtype.is_floating_point)
-    )
+    if node.op == "cast":
+        return node.dtype.is_floating_point and node.inputs[0].dtype.is_floating_point
+    if node.op == "permute":  # of an input's heads and tokens, into rows
+        return node.rank > 2 and viewed(node).op == "input"
+    return node.op in _UNSHOWN
 
 
 def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) -> list[str]:
@@ -96,18 +95,13 @@ def primitives(step: Step) -> list[str]:
     loaded = {x for node in step.body if node.op != "matmul" for x in node.inputs} & {*step.inputs}
     moved = [*loaded, *(x for x in step.outputs if x not in step.partials)]
     vectors = [x for x in moved if is_row_vector(x) or x.shape[:1] in ((), (1,))]
-    running = any(map(running_max, step.outputs))
-    plain = [
-        x
-        for x in step.partials
-        if is_column_statistic(x) or not (running_max(x) or (running and x.op == "max"))
-    ]
+    running = {x for node in step.outputs if (top := running_max(node)) for x in (node, top)}
+    reductions = [node for node in body if node.op in ("sum", "max")]
     used = {
-        "maps": any(node.op not in ("matmul", "sum", "max") for node in body),
+        "maps": any(node.op != "matmul" and node not in reductions for node in body),
         "vectors": bool(vectors),
         "tiles": len(moved) > len(vectors),
-        "tile reductions": bool(plain)
-        or any(x.op in ("sum", "max") for x in body if x not in step.outputs),
-        "running state": running,
+        "tile reductions": not running.issuperset(reductions),
+        "running state": bool(running),
     }
     return [name for name, flag in used.items() if flag]

@@ -57,15 +57,13 @@ def schedule(
 ) -> Passes:
     """Assign every op to a step. The `looped` products run on chunks of rows."""
     count, split = len(signature.results), len(signature.results) + signature.early
-    results, early, gradients = (
-        program.outputs[a:b] for a, b in [(0, count), (count, split), (split, None)]
-    )
+    results, gradients = program.outputs[:count], program.outputs[split:]
     placement, phases = _prepared(program, signature, looped)
 
     leaving = {target.node for target in phases[0].leaving}
-    extra = [x for x in map(placement.roles.base, early) if x not in leaving]
-    extra_targets = [Target(x, placement.roles.precision[x]) for x in extra]
-    records = _place(placement, phases[0], results, signature.results, extra_targets, options)
+    early = map(placement.roles.base, program.outputs[count:split])
+    extra = [Target(x, placement.roles.precision[x]) for x in early if x not in leaving]
+    records = _place(placement, phases[0], results, signature.results, extra, options)
     placement.begin_backward()
     records += _place(placement, phases[1], gradients, signature.gradients, [], options)
     traffic = choose_storage(placement, [record for _, record in records], options.memory_price)
@@ -74,24 +72,17 @@ def schedule(
     steps = [(placement.slots[i], assembly.step(i, x)) for i, x in enumerate(traffic) if x.writes]
     typed = [assembly.view(x, *at) for x, at in zip(results + gradients, records, strict=True)]
     assembly.name_stacked(gradients, typed[count:])
-    first, second = (
-        [(x.looped, step) for x, step in steps if x.backward == b] for b in (False, True)
-    )
-
-    def joined(
-        part: list[tuple[bool, Step]],
-        heads: Sequence[Node],
-        given: tuple[Node, ...],
-        outputs: Sequence[Node],
-    ) -> Pass:
-        return Pass(given, _with_loop(part, heads, outputs, sizes, options), tuple(outputs))
+    first = [(slot.looped, step) for slot, step in steps if not slot.backward]
+    second = [(slot.looped, step) for slot, step in steps if slot.backward]
 
     inputs, cotangents = tuple(signature.inputs.values()), tuple(signature.cotangents.values())
     stored = {*inputs, *(x for _, step in first for x in step.outputs)}
     saved = _saved([step for _, step in second], typed[count:], stored)
-    forward = joined(first, phases[0].heads, inputs, [*typed[:count], *saved])
-    backward = joined(second, phases[1].heads, saved + cotangents, typed[count:])
-    return Passes(forward, backward if gradients else None, saved, assembly.names, assembly.origins)
+    given, grads = (*typed[:count], *saved), tuple(typed[count:])
+    forward = Pass(inputs, _with_loop(first, phases[0].heads, given, sizes, options), given)
+    later = _with_loop(second, phases[1].heads, grads, sizes, options)
+    backward = Pass(saved + cotangents, later, grads) if grads else None
+    return Passes(forward, backward, saved, assembly.names, assembly.origins)
 
 
 def _prepared(
