@@ -290,7 +290,8 @@ class Roles:
             return node.dtype
         if role is Role.INPUT:
             return noted or self.working
-        if node.op in VIEWS and not is_constant(node.inputs[0]):
+        selects = node.op in VIEWS or (node.op == "max" and role is Role.FOREIGN)
+        if selects and not is_constant(node.inputs[0]):
             return self.precision[node.inputs[0]]
         small = is_row_vector(node) or (self.tall and node.shape[:1] == (1,))
         if role in STATISTICS or (small and role is not Role.FOREIGN):

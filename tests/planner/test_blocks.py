@@ -218,3 +218,10 @@ def test_the_gradient_of_a_maximum_finds_it_again_despite_rounding(dtype, axis, 
     torch.testing.assert_close(
         (dg * tensors[2]).float().sum(), top.float().sum(), rtol=0.01, atol=0
     )
+
+
+def test_a_maximum_over_tokens_is_not_rounded_apart_from_its_operand():
+    block = Block(lambda x, w: (x @ w).sum(-1).amax(), dict(x="M H", w="H F; weight"))
+    x, w = block.tensors(torch.bfloat16)
+    runner(planned(block, torch.bfloat16))(x, w)[0].backward()
+    assert x.grad.isfinite().all() and x.grad.any(-1).sum() == 1
