@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from models import zoo
-from models.parity import assert_matches, left_to_torch, steps
+from models.parity import assert_matches, fused, left_to_torch, steps
 
 import coda_algebra as ca
 
@@ -35,9 +35,10 @@ def test_dropout_draws_eagers_masks():
 def test_dropout_draws_eagers_masks_on_the_gpu():
     model = zoo.PlainGPT(dropout=0.25).to("cuda", torch.bfloat16)
     batch, logits = zoo.batch("cuda"), []
-    for run in (model, ca.compile(model)):
-        torch.manual_seed(3)
-        logits.append(run(**batch)[0].float())
+    with fused("cuda"):
+        for run in (model, ca.compile(model)):
+            torch.manual_seed(3)
+            logits.append(run(**batch)[0].float())
     assert (logits[1] - logits[0]).norm() < 0.03 * logits[0].norm()
 
 
