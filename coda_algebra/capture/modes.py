@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,8 @@ def calls_in_mode(graph: fx.Graph) -> Iterator[tuple[fx.Node, Fragment | None]]:
                 autocasts.pop().close()
                 yield node, BOOKKEEPING
             elif target in _GETTERS:
-                restore.callback(target, *args[:-1], _GETTERS[target](*args[:-1]))
+                previous = (*args[:-1], _GETTERS[target](*args[:-1]))
+                restore.callback(functools.partial(target, *previous))
                 target(*args)
                 yield node, _SWITCH
             elif name == "_log_api_usage_once":
