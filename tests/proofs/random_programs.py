@@ -22,6 +22,7 @@ from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.terms import GaveUp, Undefined, Workspace
 from coda_algebra.proofs.definedness import over_the_reals, prepare
+from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.sampling import Sampler
 from coda_algebra.proofs.scalars import Precise, evaluate_scalars
 
@@ -283,7 +284,7 @@ def value_of(poly, inputs, sizes, env):
 
 def normal_form_is_wrong(root, rng, seconds):
     """Compare one element of the normal form with direct evaluation. None if there is none."""
-    if any(n.op == "const" and n.attrs[0] == -math.inf for n in ir.topological([root])):
+    if has_infinity(ir.topological([root])):
         return None
     sample = rng.choice(list(samples(rng)))
     (values,), inputs = exact_values([root], sample)
