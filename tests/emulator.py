@@ -37,7 +37,22 @@ def _lifted(function):
     return lambda *xs: function(*map(torch.as_tensor, xs))
 
 
-_SAME = "exp log tanh sigmoid erf sin cos sqrt rsqrt maximum minimum where absolute less".split()
+_SAME = [
+    "exp",
+    "log",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "sin",
+    "cos",
+    "sqrt",
+    "rsqrt",
+    "maximum",
+    "minimum",
+    "where",
+    "absolute",
+    "less",
+]
 _RENAMED = {"at_most": "le", "equal": "eq", "differs": "ne", "both": "logical_and",
             "either": "logical_or", "negation": "logical_not", "power": "pow"}  # fmt: skip
 VOCABULARY = {
@@ -117,6 +132,8 @@ class Kernel(kernel.Kernel):
         if isinstance(x, Rows):
             buffer[:] = pieces[0]
             return
+        if isinstance(x, Columns):  # one thread holds a column, however wide a constant is
+            pieces = [piece[:, : x.chunk] for piece in pieces]
         assert all(piece.shape[1] == x.chunk for piece in pieces)
         value = torch.cat(pieces, 1)[:, : x.width]
         if isinstance(x, RowPartials):

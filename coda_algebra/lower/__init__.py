@@ -1,4 +1,4 @@
-"""Lowering: from a plan's steps to the source of CuTeDSL kernels and of the code that launches them."""
+"""Lowering: from a plan's steps to CuTeDSL kernels and the code that launches them."""
 
 from typing import Any
 

@@ -71,7 +71,7 @@ class Declaration:
         """The user's name for a flat node."""
         outputs = (output for output, total in self.body.totals.items() if total is node)
         origin = next(outputs, self.body.origins.get(node))
-        return origin and self.wish(origin)
+        return self.wish(origin) if origin else None
 
     def _buffer(self, key: Matrix | Target) -> str:
         if key not in self.buffers:
@@ -128,7 +128,7 @@ class Declaration:
             return op.Number(self.numbers[node], storage(node.dtype))
         if node.op == "total":
             target, partials = self.reduction(node)
-            return op.RowPartials(self._buffer(target), node.attrs[0], partials.count)
+            return op.RowPartials(self._buffer(target), node.attrs[0], partials.parts)
         matrix, column, period = node.attrs
         if node.op == "index":
             return op.Index("column", "i32", period=period, **span)
@@ -142,9 +142,13 @@ class Declaration:
         if held and held.how == "columns":
             return op.ColumnPartials(name, dtype, **span)
         if held:
-            return op.RowPartials(name, held.how, held.count)  # type: ignore[arg-type]
+            return op.RowPartials(name, held.how, held.parts)  # type: ignore[arg-type]
         if width(node) == 1:
-            return op.Rows(name, dtype, column, matrix.cyclic) if tall(node) else op.Scalar(name, dtype, column)  # fmt: skip
+            return (
+                op.Rows(name, dtype, column, matrix.cyclic)
+                if tall(node)
+                else op.Scalar(name, dtype, column)
+            )
         if tall(node):
             return self._tile(name, dtype, matrix.cyclic, period=period, **span)
         return op.Columns(name, dtype, period=period, **span)
@@ -174,7 +178,10 @@ class Declaration:
             title = f"{name}_{'epilogue' if segment.left else 'body'}" + f"_{i}" * several
             names = Namespace(VOCABULARY)
             parameters = {node: names.fresh("acc") for node in group.products}
-            parameters |= {n: names.fresh(x.buffer) for n, x in zip(self._leaves[i], segment.reads, strict=True)}  # fmt: skip
+            parameters |= {
+                n: names.fresh(x.buffer)
+                for n, x in zip(self._leaves[i], segment.reads, strict=True)
+            }
             wishes = {n: wish for n in group.nodes if (wish := self._wish(n))}
             wishes |= {
                 s.value: self.buffers[s.target] for s in group.sinks if s.target.how == "tile"

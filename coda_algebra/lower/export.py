@@ -68,7 +68,7 @@ _BACKWARD = """
 
 
 def standalone(schedules: Sequence[Any]) -> str:
-    """The text of the module. Each schedule becomes a class `Region`, numbered if there are more."""
+    """The text of the module. Each schedule becomes a class `Region`, numbered if need be."""
     names = [f"Region{i}" if len(schedules) > 1 else "Region" for i in range(len(schedules))]
     titles = [function_names(i, len(schedules)) for i in range(len(schedules))]
     usage = f"Call {', '.join(f'`{name}.apply`' for name in names) or 'nothing: no region fused'}."
@@ -84,7 +84,8 @@ def _banner(title: str) -> str:
 
 def _library() -> str:
     """The device library's files in a row, with their imports gathered at the top."""
-    imports, sections = {}, []
+    imports: dict[str, None] = {}
+    sections = []
     for name in _LIBRARY:
         text = (
             resources.files("coda_algebra.lower.device").joinpath(f"{name}.py").read_text("utf-8")

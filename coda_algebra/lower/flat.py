@@ -1,8 +1,8 @@
 """A step's body as matrices: every reshape, slice and broadcast becomes one of a few column moves.
 
 Flat nodes have the shape `(tall, width)`, where `tall` says whether the value differs from row to
-row. Besides elementwise ops (with `rounded`) there are leaves (`load`, `index`, `product`, `const`), the moves
-`pick`, `join`, `fold`, `spread` and `widen` of `device/values.py`, and `total`, which reduces a row.
+row. Besides elementwise ops and `rounded`, there are leaves (`load`, `index`, `product`, `const`),
+the moves `pick`, `join`, `fold`, `spread` and `widen`, and `total`, which reduces a whole row.
 """
 
 from __future__ import annotations

@@ -139,7 +139,7 @@ class Flattener:
 
     @staticmethod
     def _is_column_view(node: Node, lead: int) -> bool:
-        """Whether the node only rearranges the columns of its operand, in a way that kernels can."""
+        """Whether the node only rearranges its operand's columns, in a way that kernels can."""
         if not all(type(n) is int for x in (node, *node.inputs) for n in x.shape[lead:]):
             return False
         match node.op:
@@ -157,7 +157,11 @@ class Flattener:
         matrix = Matrix(node, rows, count(node.shape[lead:]))
         if node not in self.stored and node.op == "reshape" and node.inputs[0].op == "expand":
             full, table = node.inputs[0], node.inputs[0].inputs[0]
-            fresh = max(i for i in range(full.rank) if ir.with_rank(table, full.rank).shape[i] != full.shape[i])  # fmt: skip
+            fresh = max(
+                i
+                for i in range(full.rank)
+                if ir.with_rank(table, full.rank).shape[i] != full.shape[i]
+            )
             period = ir.sizes.exact_quotient(ir.product(table.shape), matrix.columns)
             if ir.product(table.shape[:fresh]) == 1 and period is not None:
                 matrix = replace(matrix, node=table, rows=period, cyclic=True)
@@ -199,7 +203,11 @@ class Flattener:
         x = flat.pick(
             self(source, lead), first * inner, (first + kept * step) * inner, size * inner
         )
-        return flat.pick(x, (start - first) * inner, (start - first + 1) * inner, step * inner) if step > 1 else x  # fmt: skip
+        return (
+            flat.pick(x, (start - first) * inner, (start - first + 1) * inner, step * inner)
+            if step > 1
+            else x
+        )
 
     def _reduce(self, node: Node, lead: int) -> Node:
         source, first = node.inputs[0], min(node.attrs[0])

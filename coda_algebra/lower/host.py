@@ -72,13 +72,14 @@ class Host:
         self.spent: set[Node] = set()  # temporaries that no later step reads
 
     def function(self, name: str, work: Pass, held: Sequence[Partials | None], saved: int) -> str:
-        """The first inputs arrive as `held` says, and the last `saved` outputs leave as they lie."""
+        """The first inputs arrive as `held` says; the last `saved` outputs leave as they lie."""
         parameters = [self._name(node) for node in work.inputs]
         for i, (node, parameter) in enumerate(zip(work.inputs, parameters, strict=True)):
             self.stored[node] = held[i] if i < len(held) else None
             (self.partials if self.stored[node] else self.values)[node] = parameter
         if parameters:  # a number may come as a tensor on the CPU
-            self.code.add(f"device = {parameters[max(range(len(parameters)), key=lambda i: work.inputs[i].rank)]}.device")  # fmt: skip
+            placed = max(range(len(parameters)), key=lambda i: work.inputs[i].rank)
+            self.code.add(f"device = {parameters[placed]}.device")
         self._steps(work.steps, [*work.inputs, *work.outputs])
         first = len(work.outputs) - saved
         results = [self._result(node) for node in work.outputs[:first]]
@@ -109,7 +110,7 @@ class Host:
         if node in self.values:
             return self.values[node]
         if held := self.stored.get(node):
-            rows = self.partials[node] + f"[:{held.count}]" * (held.how == "max")
+            rows = self.partials[node] + f"[:{held.parts}]" * (held.how == "max")
             how = "sum" if held.how == "columns" else held.how
             return f'merged({rows}, "{how}").view({self._shape(node.shape)}).to({node.dtype})'
         if node in self.matrices or node.op == "reshape":
@@ -122,14 +123,18 @@ class Host:
         while node.op == "reshape" and node not in self.stored:
             node = node.inputs[0]
         text, has = self.matrices.get(node) or (self.value(node), node.shape)
-        return text if has == shape else f"{text}.reshape({', '.join(map(self._size, shape)) or '()'})"
+        return (
+            text if has == shape else f"{text}.reshape({', '.join(map(self._size, shape)) or '()'})"
+        )
 
     def _result(self, node: Node) -> str:
         """Users get no padding between rows."""
         source = viewed(node, self.stored)
         columns = self.matrices[source][1][1] if source in self.matrices else 0
         if columns > 1 and columns * source.dtype.itemsize % 16:
-            self.values[source] = self.code.assign(self._name(source), f"{self.value(source)}.contiguous()")  # fmt: skip
+            self.values[source] = self.code.assign(
+                self._name(source), f"{self.value(source)}.contiguous()"
+            )
             del self.matrices[source]
         return self.value(node)
 
@@ -140,10 +145,9 @@ class Host:
         on_any_device = viewed(node, self.stored).rank == 0
         return self._reshaped(node, shape) + ".to(device)" * on_any_device
 
-    def _empty(self, rows: str, columns: int, dtype: torch.dtype, padded: bool = False) -> str:
-        if padded and columns > 1 and columns * dtype.itemsize % 16:
-            return f"empty({rows}, {columns}, {dtype}, device)"
-        return f"torch.empty(({rows}, {columns}), dtype={dtype}, device=device)"
+    def _empty(self, rows: str, columns: int, dtype: torch.dtype, boxed: bool = False) -> str:
+        ragged = boxed and columns > 1 and columns * dtype.itemsize % 16
+        return f"{'padded' if ragged else 'dense'}({rows}, {columns}, {dtype}, device)"
 
     # ---- Steps ----------------------------------------------------------------------------------
 
@@ -189,7 +193,9 @@ class Host:
             total = self.values[node] = self.sums.pop(node)
             self.code.add(f"{total} = product({operands}, {total})")
         elif node.dtype != dtype:
-            self.values[node] = self.code.assign(self._name(node), f"product({operands}).to({node.dtype})")  # fmt: skip
+            self.values[node] = self.code.assign(
+                self._name(node), f"product({operands}).to({node.dtype})"
+            )
         else:
             place = f", out={self.places.pop(node)}" if node in self.places else ""
             self.values[node] = self.code.assign(self._name(node), f"torch.mm({operands}{place})")
@@ -205,7 +211,11 @@ class Host:
 
         def operand(node: Node) -> str:
             if node not in texts:
-                text = self.value(node) if node.op != "const" else unfused.expression(node, [], str(dtype(node)), self._size)  # fmt: skip
+                text = (
+                    self.value(node)
+                    if node.op != "const"
+                    else unfused.expression(node, [], str(dtype(node)), self._size)
+                )
                 if node.op != "const" and dtype(node) != node.dtype:
                     text = text.removesuffix(f".to({node.dtype})") + f".to({dtype(node)})"
                 texts[node] = self.code.assign(self._name(node), text)
@@ -219,9 +229,9 @@ class Host:
                 text = f"product({', '.join(map(self.value, node.inputs))})"
             else:
                 operands = [
-                    unfused.number(x, self._size) if x.op == "const" and unfused.takes_number(node, i) else operand(x)
+                    unfused.number(x, self._size) if unfused.takes_number(node, i) else operand(x)
                     for i, x in enumerate(node.inputs)
-                ]  # fmt: skip
+                ]
                 text = unfused.expression(node, operands, str(dtype(node)), self._size)
             if widened and node in step.rounded:
                 text = f"({text}).to({node.dtype}).to({dtype(node)})"
@@ -245,8 +255,8 @@ class Host:
         for node, total in kernel.body.totals.items():
             target, self.stored[node] = kernel.reduction(total)
             self.partials[node] = arguments[target]
-        for target, name in arguments.items():
-            if isinstance(target, Target) and target.how == "columns":
+        for target, name in ((x, y) for x, y in arguments.items() if isinstance(x, Target)):
+            if target.how == "columns":
                 node, columns = target.node, count(target.node.shape)
                 self.stored[node], self.partials[node] = Partials("columns"), name
                 if width(target.value) != columns:
@@ -256,22 +266,26 @@ class Host:
     def _allocate(self, kernel: Declaration, target: Target) -> str:
         node, rows, columns = target.node, self._size(kernel.body.rows), width(target.value)
         if kernel.adds(target):
-            total = self.sums.pop(node)
-            self.code.add(f"{total} = {self._empty(rows, columns, node.dtype, True)} if {total} is None else {total}")  # fmt: skip
+            total, first = self.sums.pop(node), self._empty(rows, columns, node.dtype, True)
+            self.code.add(f"{total} = {first} if {total} is None else {total}")
             self.matrices[node] = total, (kernel.body.rows, columns)
             return total
         name = self.names.fresh(kernel.buffers[target])
         skips = bool(self.in_loop and self.in_loop.live)  # skipped rows must add nothing
         if target in kernel.parts:
             parts = kernel.parts[target] * (2 if target.how == "sumexp" else 1)
-            return self.code.assign(name, f"torch.empty(({parts}, {rows}), dtype=torch.float32, device=device)")  # fmt: skip
+            return self.code.assign(name, f"dense({parts}, {rows}, torch.float32, device)")
         if target.how == "columns":
-            return self.code.assign(name, self._empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32) + ".zero_()" * skips)  # fmt: skip
-        fresh = self._empty(rows, columns, node.dtype, padded=target.how == "tile")
+            return self.code.assign(
+                name,
+                self._empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32)
+                + ".zero_()" * skips,
+            )
+        fresh = self._empty(rows, columns, node.dtype, boxed=target.how == "tile")
         fresh += ".zero_()" * (skips and kernel.body.rows != ROWS and target.how == "tile")
         self.matrices[node] = name, (kernel.body.rows, columns)
         return self.code.assign(
-            name, self.places.pop(node, None) or self._reusable(kernel, target) or fresh
+            name, self.places.pop(node, "") or self._reusable(kernel, target) or fresh
         )
 
     def _reusable(self, kernel: Declaration, target: Target) -> str | None:
@@ -286,9 +300,20 @@ class Host:
                 and matrix.node in self.matrices
             ):
                 continue
-            spans = [x for x in (*segment.reads, *segment.writes) if x.buffer in (name, kernel.buffers[target])]  # fmt: skip
-            alike = {(x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None for x in spans}  # fmt: skip
-            owners = [x for x in kernel.buffers if isinstance(x, Matrix) and viewed(x.node, self.stored) is matrix.node]  # fmt: skip
+            spans = [
+                x
+                for x in (*segment.reads, *segment.writes)
+                if x.buffer in (name, kernel.buffers[target])
+            ]
+            alike = {
+                (x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None
+                for x in spans
+            }
+            owners = [
+                x
+                for x in kernel.buffers
+                if isinstance(x, Matrix) and viewed(x.node, self.stored) is matrix.node
+            ]
             whole = self.matrices[matrix.node][1] == (kernel.body.rows, width(target.value))
             if len(alike) == len(owners) == 1 and whole:
                 self.spent.remove(matrix.node)
@@ -309,7 +334,13 @@ class Host:
             order, inverse, alive = map(self.names.fresh, ("order", "inverse", "live"))
             self.code.add(f"{order}, {inverse}, {alive} = live_first({self.value(loop.live)})")
             self.values[live.node], cut = alive, f".index_select(0, {order}{part})"
-        wholes = {x: self.code.assign(self._name(x), self.value(x)) for x in loop.sliced}
+        narrow = {x for x in loop.sliced if live and count(x.shape[1:]) == 1}  # reordered at once
+        wholes = {
+            x: self.code.assign(
+                self._name(x), self.value(x) + (f"[{order}]" if x in narrow else "")
+            )
+            for x in loop.sliced
+        }
         for node in loop.stacked:
             columns = count(node.shape[1:])
             fresh = self._empty(self._size(total), columns, node.dtype, True) + ".zero_()" * bool(
@@ -324,7 +355,9 @@ class Host:
             self.code.add(f"{rows} = min({loop.rows}, {self._size(total)} - {start})")
             for node, whole in wholes.items():
                 self.stored[moved[node]] = None
-                self.values[moved[node]] = self.code.assign(self._name(node), whole + cut)
+                self.values[moved[node]] = self.code.assign(
+                    self._name(node), whole + (part if node in narrow else cut)
+                )
             self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)])
             for node, place in self.places.items():
                 self.code.add(f"{place} = {self.value(node)}.reshape({rows}, -1)")

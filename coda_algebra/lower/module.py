@@ -13,18 +13,16 @@ from coda_algebra.ir import Node
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
-from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host, bare_products
 from coda_algebra.lower.host import refusal as _refusal
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.lower.segments import analyse
-from coda_algebra.planner.steps import Loop, Pass, Step, unrolled, viewed
+from coda_algebra.planner.steps import Loop, Pass, Step
 
 _IMPORTS = {
-    "kernel": ["Kernel", "empty", "live_first", "merged", "product"],
+    "kernel": ["Kernel", "dense", "padded", "live_first", "merged", "product"],
     "operands": [
-        "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling", "Index", "Number",
-        "RowPartials", "RowTiling", "Rows", "Scalar", "Segment", "Staging", "Tile",
+        "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling", "Index",
+        "Number", "RowPartials", "RowTiling", "Rows", "Scalar", "Segment", "Staging", "Tile",
     ],
     "values": VOCABULARY,
 }  # fmt: skip

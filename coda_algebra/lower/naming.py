@@ -1,4 +1,4 @@
-"""Identifiers for generated code. Whatever a user's name holds, it comes out as one harmless word."""
+"""Identifiers for generated code. Whatever a user's name holds, it becomes one plain word."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class Partials(NamedTuple):
     """How a reduction lies in memory. Sums over rows have `how="columns"`, and no fixed count."""
 
     how: str
-    count: int = 0
+    parts: int = 0
 
 
 Stored = Mapping[Node, Partials | None]
@@ -161,7 +161,9 @@ def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
         if domain == "gemm" and any(x.op == "product" for x in shared):
             shared = [x for x in shared if x.op == "product"]
         graph.add_node(i)
-        graph.add_edges_from((i, (x, level)) for x in shared or [None] * (width(sink.value) == 1))
+        graph.add_edges_from((i, (x, level)) for x in shared)
+        if width(sink.value) == 1:  # values per row all go together
+            graph.add_edge(i, ("per row", level))
     parts = [
         sorted(i for i in part if isinstance(i, int)) for part in nx.connected_components(graph)
     ]

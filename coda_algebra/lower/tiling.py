@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy
 
 from coda_algebra.lower.device.operands import (
     DEPTH,
@@ -19,8 +23,9 @@ from coda_algebra.lower.flat import Refused, is_elementwise_flat, tall, width
 from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 
-_TYPICAL_TOKENS = 8192
+_TYPICAL_TOKENS = (4096, 8192, 16384)
 _PAIRS = 66  # of multiprocessors
+_BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 
 
 class Choice(NamedTuple):
@@ -43,11 +48,15 @@ def choose(body: Body) -> Choice:
 
 
 def beats_cublas(body: Body) -> bool:
-    """Whether a GEMM without an epilogue is better off as a generated kernel."""
+    """Whether a GEMM without an epilogue is better off as a generated kernel.
+
+    One that sums over the tokens is not: it has few tiles, and cuBLAS can split its depth.
+    """
     tiling, (group,) = choose(body).tiling, body.groups
     assert isinstance(tiling, GemmTiling)
     across = -(-group.width // tiling.columns)
-    return _busy(body, tiling, across) * group.width / (across * tiling.columns) > 0.92
+    filled = _busy(body, tiling, across) * group.width / (across * tiling.columns)
+    return filled > 0.92 and not chain(group)[0].transposed
 
 
 def _traffic(group: Group) -> tuple[float, float]:
@@ -62,8 +71,17 @@ def _traffic(group: Group) -> tuple[float, float]:
 
 def _staging(body: Body, box_bytes: int, slots: int) -> Staging:
     loads, stores = (any(sizes) for sizes in zip(*map(_traffic, body.groups), strict=True))
-    outgoing = stores * (max(1, min(4, slots // 2 - slots // 6)) if loads else min(4, slots))
+    outgoing = stores * min(4, slots // 2 if loads else slots)
     return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing)
+
+
+def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:
+    """The most boxes that a chunk loads, and the most that it stores."""
+    counts = [
+        [x * chunk / box_bytes for x in _traffic(g)]
+        for g, chunk in zip(body.groups, chunks, strict=True)
+    ]
+    return [math.ceil(max(column)) for column in zip(*counts, strict=True)]
 
 
 def _for_rows(body: Body) -> Choice:
@@ -77,7 +95,9 @@ def _for_rows(body: Body) -> Choice:
         )
         warps = min(longest, 4)
         blocks = -(-longest // (warps * (32 if reduces else 8)))
-    return Choice(RowTiling(warps, blocks, _staging(body, 128, 6)), chunks, 128)
+    loads, stores = _boxes(body, chunks, 128)
+    staging = Staging(STRIP * 128, loads and min(8, max(4, loads)), stores and 2)
+    return Choice(RowTiling(warps, blocks, staging), chunks, 128)
 
 
 def chain(group: Group) -> list[Block]:
@@ -90,7 +110,7 @@ def chain(group: Group) -> list[Block]:
 
 def _depth(group: Group) -> int:
     inner = [left.rows if left.transposed else left.columns for left in chain(group)]
-    return sum(n if isinstance(n, int) else _TYPICAL_TOKENS for n in inner)
+    return sum(n if isinstance(n, int) else _TYPICAL_TOKENS[1] for n in inner)
 
 
 def gemm_choices(body: Body) -> Iterator[Choice]:
@@ -111,47 +131,50 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
         for pingpong in (False, True) if columns <= 192 else (False,):
             stage = (128 + columns) * DEPTH * 2
             most = min(7, (SHARED_BYTES - 33 * 1024) // stage)
-            for stages, box_bytes in ((s, b) for s in (most, most - 1) for b in (128, 64)):
-                slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * box_bytes)
-                staging = _staging(body, box_bytes, slots)
-                tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, 8, staging)
-                chunks = [
-                    max(
-                        c
-                        for c in range(g.unit, max(g.unit, box_bytes // 2) + 1, g.unit)
-                        if w % c == 0
-                    )
-                    for w, g in zip(widths, body.groups, strict=True)
-                ]
-                yield Choice(tiling, chunks, box_bytes)
+            chunks = [
+                max(c for c in range(g.unit, max(g.unit, 32) + 1, g.unit) if w % c == 0)
+                for w, g in zip(widths, body.groups, strict=True)
+            ]
+            for stages in (most, most - 1):
+                slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * _BOX_BYTES)
+                staging, group = _staging(body, _BOX_BYTES, slots), max(4, columns // 32)
+                tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, group, staging)
+                yield Choice(tiling, chunks, _BOX_BYTES)
 
 
 def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
-    """The share of the GPU's waves that is filled, where the number of rows is known."""
-    if not isinstance(body.rows, int):
-        return 1.0
-    pairs = -(-body.rows // (2 * tiling.rows)) * tiles_across
-    return pairs / (_PAIRS * -(-pairs // _PAIRS))
+    """The share of the GPU's waves that is filled, at typical row counts if they vary."""
+    counts = [body.rows] if isinstance(body.rows, int) else _TYPICAL_TOKENS
+    pairs = [-(-rows // (2 * tiling.rows)) * tiles_across for rows in counts]
+    return statistics.fmean(n / (_PAIRS * -(-n // _PAIRS)) for n in pairs)
 
 
 def _cost(body: Body, choice: Choice) -> float:
-    """Time per row, in units of one multiply-add at full speed."""
+    """Time per row, in multiply-adds. The constants are fitted to the layer benchmark on an H200.
+
+    Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
+    multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
+    """
     tiling = choice.tiling
     assert isinstance(tiling, GemmTiling)
+    rate = float(
+        numpy.interp(tiling.columns, (16, 64, 128, 192, 256), (4, 1.4, 1.045, 1.03, 0.985))
+    )
+    rate += {3: 0.03, 4: 0.002, 5: 0.001}.get(tiling.stages, 0)
+    loads, stores = _boxes(body, choice.chunks, choice.box_bytes)
+    cramped = stores > tiling.staging.stores or loads > tiling.staging.loads
     total, tiles = 0.0, 0
     for group, chunk in zip(body.groups, choice.chunks, strict=True):
-        share = tiling.columns // len(group.products)
-        loaded, stored = _traffic(group)
+        accumulators, (loaded, stored) = len(group.products), _traffic(group)
         work = sum(width(n) for n in group.nodes if is_elementwise_flat(n)) / group.width
-        slow = 1 + 0.04 * max(0, 192 / tiling.columns - 1) + 0.3 * max(0, 128 / tiling.columns - 1)
-        mainloop = tiling.columns * _depth(group) * (slow + 0.03 * (tiling.stages < 4))
-        epilogue = share * (60 + 30 * (loaded + stored) + 6 * work)
+        epilogue = (45 * loaded + 40 * stored + 8 * work) / accumulators
+        epilogue *= (1 + 0.1 * cramped) * max(1, 32 / chunk)
+        time = rate * _depth(group)
         if tiling.pingpong:
-            registers = tiling.columns + chunk * (loaded / 4 + 0.5) + work
-            mainloop *= 1 + 0.01 * max(0, registers - 226)
-            time = max(mainloop, 2 * epilogue) + 0.1 * epilogue
+            spilled = max(0, tiling.columns + chunk * (loaded / 4 + 0.25) + work - 232)
+            time = max(time * (1 + 0.01 * spilled), 2 * epilogue) + 0.45 * epilogue
         else:
-            time = mainloop + epilogue
-        tiles += -(-group.width // share)
-        total += -(-group.width // share) * time * (1 + 0.002 * (choice.box_bytes > 64))
-    return total / _busy(body, tiling, tiles)
+            time += 0.85 * (70 + epilogue) + 0.03 * time * (group.width <= 1024)
+        across = -(-group.width * accumulators // tiling.columns)
+        total, tiles = total + across * tiling.columns * time, tiles + across
+    return total / _busy(body, tiling, tiles) ** 0.7

@@ -12,8 +12,9 @@ _OPERATORS = {"add": "+", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "
 
 
 def takes_number(node: Node, position: int) -> bool:
-    """Whether a constant can stand at this operand as a Python number, and so stay unrounded."""
-    return position == 1 and node.op in _OPERATORS and node.inputs[0].op != "const"
+    """Whether the operand is a constant that can stay a Python number, and so unrounded."""
+    constants = [x.op == "const" for x in node.inputs]
+    return position == 1 and node.op in _OPERATORS and constants == [False, True]
 
 
 def number(node: Node, size: Callable[[Size], str]) -> str:

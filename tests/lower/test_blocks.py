@@ -1,5 +1,6 @@
 """Whole blocks, from PyTorch to kernels, are at least as accurate as eager bfloat16."""
 
+import functools
 import importlib.util
 import subprocess
 import sys
@@ -20,6 +21,10 @@ PAPER = BLOCKS["paper"]
 WIDE = {"H": 1024, "F": 2816, "D": 128}
 
 
+def bound(schedule):
+    return functools.partial(function.bind(schedule), sizes=schedule.region.sizes)
+
+
 @pytest.fixture
 def emulated(monkeypatch):
     monkeypatch.setattr(function, "executors", lambda schedule, _: emulator.executors(schedule))
@@ -35,7 +40,7 @@ def test_every_step_gets_a_kernel_that_is_right_when_emulated(name, emulated):
     assert "Unfused" not in lowering.source([schedule])
     before = gpu.counts["emulated"]
     tensors = block.tensors(torch.bfloat16, **ALIGNED)
-    assert_matches(block.function, *tensors, fast=function.bind(schedule))
+    assert_matches(block.function, *tensors, fast=bound(schedule))
     assert gpu.counts["emulated"] > before
 
 
@@ -43,7 +48,7 @@ def test_every_step_gets_a_kernel_that_is_right_when_emulated(name, emulated):
 def test_widths_that_kernels_cannot_take_are_right_when_emulated(name, emulated):
     block, odd = BLOCKS[name], {"H": 60, "F": 77, "D": 12, "Q": 48, "G": 24, "V": 35, "R": 3}
     schedule = plan_region(block.region(torch.bfloat16, **odd))
-    assert_matches(block.function, *block.tensors(torch.bfloat16, **odd), fast=function.bind(schedule))
+    assert_matches(block.function, *block.tensors(torch.bfloat16, **odd), fast=bound(schedule))
 
 
 @pytest.mark.gpu
@@ -84,7 +89,8 @@ tensors, wanted = torch.load("case.pt")
 outputs = kernels.Region.apply(*tensors)
 leaves = [x for x in tensors if x.requires_grad]
 got = [*outputs, *torch.autograd.grad(sum(x.float().sum() for x in outputs), leaves)]
-assert all((a - b).float().norm() < 0.03 * b.float().norm() for a, b in zip(got, wanted, strict=True))
+for a, b in zip(got, wanted, strict=True):
+    assert (a - b).float().norm() < 0.03 * b.float().norm()
 assert kernels.counts["launches"] > 0
 """
 
@@ -108,5 +114,6 @@ def test_an_exported_module_compiles_without_the_package(tmp_path):
     text = standalone([plan_region(BLOCKS["head"].region(torch.bfloat16, **ALIGNED))])
     assert "coda_algebra" not in text
     (tmp_path / "kernels.py").write_text(text)
-    script = "import kernels as k; k._start_compiling(); [x.load() for x in k.kernels_of(k).values()]"
+    script = "import kernels as k; k._start_compiling()\n"
+    script += "[x.load() for x in k.kernels_of(k).values()]"
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0

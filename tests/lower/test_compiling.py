@@ -62,7 +62,8 @@ def test_processes_share_a_cache_that_a_killed_one_left_behind(tmp_path, monkeyp
     path.with_suffix(".partial.o").write_bytes(b"half an object file")
     path.with_suffix(".lock").touch()
     script = (
-        "import sys; from coda_algebra.runtime import gpu; from coda_algebra.lower.device import build;"
+        "import sys; from coda_algebra.runtime import gpu;"
+        "from coda_algebra.lower.device import build;"
         "[kernel.load() for kernel in build.kernels_of(gpu.imported(sys.argv[1])).values()]"
     )
     command = [sys.executable, "-c", script, lowering.source([schedule])]

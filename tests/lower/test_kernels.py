@@ -1,9 +1,9 @@
-import pytest
-
 import emulator
+import pytest
+from kernel_cases import CASES, check
+
 from coda_algebra.lower import module as lowering
 from coda_algebra.runtime import gpu
-from kernel_cases import CASES, check
 
 
 @pytest.mark.parametrize("name", CASES)

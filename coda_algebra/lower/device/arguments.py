@@ -69,7 +69,7 @@ def tiles_of(segments: Iterable[Segment]) -> list[Tile]:
 
 @dataclass
 class Arguments:
-    """`integers` is the row count, the multiprocessor count, three per buffer, then numbers' bits."""
+    """`integers` holds the rows, the multiprocessors, three per buffer, then numbers' bits."""
 
     rows: Register
     processors: Register

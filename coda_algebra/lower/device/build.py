@@ -55,7 +55,11 @@ def _toolchain() -> str:
 
     here = Path(__file__)
     library = sorted(here.parent.glob("*.py")) if __name__.endswith(".device.build") else [here]
-    versions = [platform.machine(), str(cutlass.CUDA_VERSION), *map(importlib.metadata.version, _COMPILERS)]
+    versions = [
+        platform.machine(),
+        str(cutlass.CUDA_VERSION),
+        *map(importlib.metadata.version, _COMPILERS),
+    ]
     return hashlib.sha256(repr((versions, [p.read_bytes() for p in library])).encode()).hexdigest()
 
 

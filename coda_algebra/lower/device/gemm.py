@@ -191,7 +191,9 @@ class GemmProgram(GemmSm90):
                 width = self.tiling.width(segment)
                 for i, left in enumerate(segment.left):
                     copies = [copier(left, False, self.tiling.rows, row, 0)]
-                    copies += [copier(xs[i], True, width, tile, j) for j, xs in enumerate(segment.right)]  # fmt: skip
+                    copies += [
+                        copier(xs[i], True, width, tile, j) for j, xs in enumerate(segment.right)
+                    ]
                     depth = self._depth(arguments, left)
                     if i == len(segment.left) - 1:
                         copies.append(self._prefetcher(warp, segment, row, tile, depth))
@@ -250,7 +252,9 @@ class GemmProgram(GemmSm90):
                 depth = self._total_depth(arguments, column)
                 if self.pingpong:
                     self.pingpong_barrier_sync(group, "mma")
-                self.mma(pipeline, self._state(done[0], False), multiply, accumulator, None, depth, group)  # fmt: skip
+                self.mma(
+                    pipeline, self._state(done[0], False), multiply, accumulator, None, depth, group
+                )
                 done[0] += depth
 
             for segment, tile in self._branches(column):

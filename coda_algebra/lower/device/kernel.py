@@ -11,10 +11,12 @@ import struct
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from coda_algebra.lower.device.operands import (
     FIRST_ROW,
@@ -34,11 +36,16 @@ counts: Counter[str] = Counter()
 """How many kernels this process has launched and compiled."""
 
 
-def empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def dense(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, for the current device, at a third of the cost."""
+    if device.type != "cuda":
+        return torch.empty((rows, columns), dtype=dtype, device=device)
+    return _empty_strided_cuda((rows, columns), (columns, 1), dtype)  # type: ignore[no-any-return]
+
+
+def padded(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A matrix whose rows start on multiples of 16 bytes, as TMA needs."""
-    pitch = columns + -columns % (16 // dtype.itemsize)
-    matrix = torch.empty((rows, pitch), dtype=dtype, device=device)
-    return matrix if pitch == columns else matrix[:, :columns]
+    return dense(rows, columns + -columns % (16 // dtype.itemsize), dtype, device)[:, :columns]
 
 
 def product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
@@ -65,7 +72,7 @@ def _processors(device: int) -> int:
 
 
 def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
-    """The bits that must be clear in a buffer's address and in its pitch, and if its rows repeat."""
+    """The bits that must be clear in a buffer's address and pitch, and if its rows repeat."""
     boxed = [x for x in uses if isinstance(x, Tile | Factor)]
     pitch = max((16 // ITEM_BYTES[getattr(x, "dtype", "bf16")] - 1 for x in boxed), default=0)
     aligned = boxed or any(isinstance(x, Columns) for x in uses)
@@ -75,7 +82,12 @@ def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
 def _without_names(function: Callable[..., Any]) -> str:
     """A function's source, with its own variables numbered in order of appearance."""
     tree: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
-    names = [node for statement in tree.body for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    names = [
+        node
+        for statement in tree.body
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name)
+    ]
     own = [x.arg for x in tree.args.args] + [x.id for x in names if isinstance(x.ctx, ast.Store)]
     for name in names:
         name.id = f"_{own.index(name.id)}" if name.id in own else name.id
@@ -104,7 +116,7 @@ class Kernel:
             segments,
             chunk,
         )
-        operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *sum(s.right, []))]
+        operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *chain(*s.right))]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
         self.numbers += [FIRST_ROW] * (chunk is not None)
         self.load: Callable[[], Callable[..., None]] | None = None  # set by `build`
@@ -136,20 +148,17 @@ class Kernel:
         device = arguments[0].get_device()
         integers, copies = [rows, _processors(device)], []
         for matrix, (address_bits, pitch_bits, cyclic) in zip(arguments, self._needs, strict=False):
-            if cyclic and len(matrix) % STRIP and len(matrix) < rows:
+            if cyclic and matrix.shape[0] % STRIP and matrix.shape[0] < rows:
                 matrix = matrix.repeat(STRIP, 1)  # so that no box wraps around
                 copies.append(matrix)
-            address, (height, width), (pitch, step) = (
-                matrix.data_ptr(),
-                matrix.shape,
-                matrix.stride(),
-            )
+            address, (height, width) = matrix.data_ptr(), matrix.shape
+            pitch, step = matrix.stride()
             if (
                 address & address_bits
                 or (pitch_bits and (pitch & pitch_bits or pitch < width))
                 or (step != 1 and width != 1)
             ):
-                copies.append(empty(height, width, matrix.dtype, matrix.device).copy_(matrix))
+                copies.append(padded(height, width, matrix.dtype, matrix.device).copy_(matrix))
                 address, pitch = copies[-1].data_ptr(), copies[-1].stride(0)
             integers += (address, pitch, height)
         for i, number in enumerate(self.numbers, len(self._needs)):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from cutlass import Float32
 
@@ -20,7 +21,7 @@ from coda_algebra.lower.device.values import (
 )
 
 _HELD = 4  # parts of a row that a thread keeps in registers across a mainloop
-_BATCH = 8  # loads in flight per thread when there are more
+_IN_FLIGHT = 64  # parts that a thread loads at once when there are more
 
 
 def _shift(top: Register) -> Register:
@@ -71,33 +72,45 @@ class Running:
             store("global", address, "f32", [value], only)
 
 
-def start_merge(
-    operand: RowPartials, buffer: Buffer, row: Register, quad: Register
-) -> Callable[[], Register]:
-    """Start reading one row's partials. Calling the result waits for them, and merges them."""
-    running, count = Running(operand.how), operand.count
+class Merge:
+    """Reads one row's partials. Loads start at `fetch`, and `result` waits for the last ones."""
 
-    def fetch(first: Register, each: int) -> Callable[[], None]:
-        parts = [first + 4 * i + quad for i in range(each)]
+    def __init__(self, operand: RowPartials, buffer: Buffer, row: Register, quad: Register) -> None:
+        self.operand, self.buffer, self.row, self.quad = operand, buffer, row, quad
+        self.running = Running(operand.how)
+        self.fetched: list[Any] = []
+
+    def fetch(self, first: Register, each: int) -> None:
+        count, parts = self.operand.count, [first + 4 * i + self.quad for i in range(each)]
 
         def read(offset: int) -> list[Register]:
             rows = [lesser(part, count - 1) + offset for part in parts]
-            return [load("global", buffer.address("f32", r, row), "f32")[0] for r in rows]
+            return [load("global", self.buffer.address("f32", r, self.row), "f32")[0] for r in rows]
 
-        values, weights = read(0), read(count) if operand.how == "sumexp" else []
-        return lambda: running.add(
-            [choose(p < count, x, running.neutral) for p, x in zip(parts, values, strict=True)],
-            weights=weights,
-        )
+        self.fetched = [parts, read(0), read(count) if self.operand.how == "sumexp" else []]
 
-    if count > 4 * _HELD:
-        for first in loop(0, count, 4 * _BATCH):
-            fetch(first, _BATCH)()
-        return lambda: running.result()[0]
-    pending = fetch(0, -(-count // 4))
+    def absorb(self) -> None:
+        if self.fetched:
+            (parts, values, weights), self.fetched = self.fetched, []
+            pairs, neutral = zip(parts, values, strict=True), self.running.neutral
+            kept = [choose(part < self.operand.count, x, neutral) for part, x in pairs]
+            self.running.add(kept, weights=weights)
 
-    def finish() -> Register:
-        pending()
-        return running.result()[0]
+    def result(self) -> Register:
+        self.absorb()
+        return self.running.result()[0]
 
-    return finish
+
+def start_merges(merges: Sequence[Merge]) -> None:
+    """Latency is the cost here: few parts stay in flight, and many come in batches, all at once."""
+    many = [merge for merge in merges if merge.operand.count > 4 * _HELD]
+    if many:
+        most = max(merge.operand.count for merge in many)
+        each = min(-(-most // 4), max(4, _IN_FLIGHT // len(many)))
+        for first in loop(0, most, 4 * each):
+            for merge in many:
+                merge.fetch(first, each)
+            for merge in many:
+                merge.absorb()
+    for merge in (merge for merge in merges if merge not in many):
+        merge.fetch(0, -(-merge.operand.count // 4))

@@ -1,5 +1,6 @@
 """Single instructions and control flow, as plain Python calls for use while a kernel is traced."""
 
+# mypy: disable-error-code="attr-defined"
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -57,9 +58,9 @@ def when(condition: Register) -> Iterator[None]:
         yield_out()
 
 
-def loop(start: Register, stop: Register, step: Register = 1, unroll: int = 1) -> Iterator[Any]:
+def loop(start: Register, stop: Register, step: Register = 1) -> Iterator[Any]:
     """Run the body as a loop on the device. Values that change live in `variables`."""
-    for index in for_generate(*map(Int32, (start, stop, step)), unroll=LoopUnroll(count=unroll)):
+    for index in for_generate(Int32(start), Int32(stop), Int32(step), unroll=LoopUnroll(count=1)):
         yield Int32(index)
         yield_out()
 
@@ -107,7 +108,9 @@ def unpack(words: Sequence[Register], dtype: str) -> list[Register]:
     if dtype in _WIDEN:
         return [x for word in words for x in asm(_WIDEN[dtype], [Float32] * 2, word, pure=True)]
     if dtype == "bool":
-        return [(word & (0xFF << 8 * i if i < 3 else -1 << 24)) != 0 for word in words for i in range(4)]  # fmt: skip
+        return [
+            (word & (0xFF << 8 * i if i < 3 else -1 << 24)) != 0 for word in words for i in range(4)
+        ]
     if dtype == "i64":
         pairs = zip(words[::2], words[1::2], strict=True)
         return [asm("mov.b64 $0, {$1, $2};", [Int64], *pair, pure=True)[0] for pair in pairs]

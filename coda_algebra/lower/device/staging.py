@@ -122,8 +122,9 @@ class Warp:
 
     def send(self, values: dict[Tile, Value], place: Place) -> None:
         """Write the current chunk of each tile."""
-        slots = self.staging.stores
-        for batch in _batches(_boxes(list(values)), max(1, slots // 2)):
+        slots, boxes = self.staging.stores, _boxes(list(values))
+        # The last chunk's boxes have left while this one was computed, so one may fill the ring.
+        for batch in _batches(boxes, max(1, slots if len(boxes) <= slots else slots // 2)):
             cute.arch.cp_async_bulk_wait_group(slots - len(batch), read=True)
             cute.arch.sync_warp()
             sources = []

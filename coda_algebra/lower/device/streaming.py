@@ -13,6 +13,7 @@ from coda_algebra.lower.device.arguments import Arguments
 from coda_algebra.lower.device.operands import STRIP, ColumnPartials, Columns, Read, Segment
 from coda_algebra.lower.device.ptx import (
     Register,
+    choose,
     divide,
     exchange,
     follow_previous_kernel,
@@ -26,6 +27,8 @@ from coda_algebra.lower.device.ptx import (
 from coda_algebra.lower.device.staging import Place, Warp
 from coda_algebra.lower.device.strip import Strip, loaded_tiles
 from coda_algebra.lower.device.values import Value, each
+
+_IN_FLIGHT = 16  # partials that a thread loads at once
 
 
 class _Program:
@@ -100,7 +103,11 @@ class ColumnProgram(_Program):
         return (self._starts()[-1], 1, 1), self.tiling.threads
 
     def _run(self, arguments: Arguments, smem: Any) -> None:
-        columns, block, thread = self.tiling.columns, cute.arch.block_idx()[0], cute.arch.thread_idx()[0]  # fmt: skip
+        columns, block, thread = (
+            self.tiling.columns,
+            cute.arch.block_idx()[0],
+            cute.arch.thread_idx()[0],
+        )
         scratch = smem.allocate_tensor(
             Float32, cute.make_layout((columns, self.tiling.threads // 32))
         )
@@ -126,8 +133,14 @@ class ColumnProgram(_Program):
             return Value([load("global", buffer.address(operand.dtype, 0, column), operand.dtype)])
         thread, total = cute.arch.thread_idx()[0], variables(Float32(0))
         first, own = divide(thread, columns)
-        for part in loop(first, buffer.rows, self.tiling.threads // columns, unroll=8):
-            total[0] += load("global", buffer.address("f32", part, column), "f32")[0]
+        stride = self.tiling.threads // columns
+        for start in loop(first, buffer.rows, _IN_FLIGHT * stride):
+            parts = [start + i * stride for i in range(_IN_FLIGHT)]
+            addresses = [buffer.address("f32", lesser(x, buffer.rows - 1), column) for x in parts]
+            values = [load("global", address, "f32")[0] for address in addresses]
+            total[0] += sum(
+                choose(x < buffer.rows, y, 0) for x, y in zip(parts, values, strict=True)
+            )
         for lanes in (1 << bit for bit in range(columns.bit_length() - 1, 5)):
             total[0] += exchange(total[0], lanes)
         cute.arch.sync_threads()

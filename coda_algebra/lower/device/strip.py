@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
@@ -21,7 +21,7 @@ from coda_algebra.lower.device.operands import (
     Span,
     Tile,
 )
-from coda_algebra.lower.device.partials import Running, start_merge
+from coda_algebra.lower.device.partials import Merge, Running, start_merges
 from coda_algebra.lower.device.ptx import (
     Register,
     choose,
@@ -51,25 +51,24 @@ class Strip:
         self.buffers = warp.arguments.buffers
         self.rows = [row + warp.line + 8 * r for r in range(2)]
         self.live = [row < warp.arguments.rows for row in self.rows]
-        self.pending = {
-            operand: self._start(operand)
-            for operand in segment.reads
-            if isinstance(operand, Rows | RowPartials | Scalar | Number)
+        inside = [lesser(row, warp.arguments.rows - 1) for row in self.rows]
+        self.merges = {
+            x: [Merge(x, self.buffers[x.buffer], row, warp.quad) for row in inside]
+            for x in segment.reads
+            if isinstance(x, RowPartials)
         }
+        self.known: dict[Read, Value] = {
+            x: self._rows(x, inside) if isinstance(x, Rows) else warp.arguments.scalar(x)
+            for x in segment.reads
+            if isinstance(x, Rows | Scalar | Number)
+        }
+        start_merges([merge for pair in self.merges.values() for merge in pair])
 
-    def _start(self, operand: Rows | RowPartials | Scalar | Number) -> Callable[[], Value]:
-        if isinstance(operand, Scalar | Number):
-            value = self.warp.arguments.scalar(operand)
-            return lambda: value
+    def _rows(self, operand: Rows, rows: Sequence[Register]) -> Value:
         buffer = self.buffers[operand.buffer]
-        rows = [lesser(row, self.warp.arguments.rows - 1) for row in self.rows]
-        if isinstance(operand, RowPartials):
-            merges = [start_merge(operand, buffer, row, self.warp.quad) for row in rows]
-            return lambda: Value([[merge()] for merge in merges])
         rows = [divide(row, buffer.rows)[1] for row in rows] if operand.cyclic else rows
         addresses = [buffer.address(operand.dtype, row, operand.column) for row in rows]
-        value = Value([load("global", address, operand.dtype) for address in addresses])
-        return lambda: value
+        return Value([load("global", address, operand.dtype) for address in addresses])
 
     def warm(self, chunk: Register, chunks: int) -> None:
         """Start bringing the per-column values of some chunks into the cache."""
@@ -82,7 +81,8 @@ class Strip:
                 prefetch("L1", address, wanted & (column < span.width))
 
     def begin(self) -> None:
-        self.known: dict[Read, Value] = {x: finish() for x, finish in self.pending.items()}
+        for operand, pair in self.merges.items():
+            self.known[operand] = Value([[merge.result()] for merge in pair])
         self.running = {
             operand: [Running(operand.how), Running(operand.how)]
             for operand in self.segment.writes
@@ -94,7 +94,9 @@ class Strip:
         place, segment = route(0), self.segment
         assert place is not None
         values = dict(self.known)
-        values.update({x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)})  # fmt: skip
+        values.update(
+            {x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)}
+        )
         values.update(self.warp.take(loaded_tiles(segment), route).items())
         operands = [self._repeated(x, values[x]) for x in segment.reads]
         results = segment.function(*accumulators, *operands)

@@ -108,7 +108,7 @@ def _smaller(a: Register, b: Register) -> Register:
 
 
 def _tanh(x: Register) -> Register:
-    # The tanh instruction is good to 11 bits only. This form cancels near 0, where the series holds.
+    # The tanh instruction is good to 11 bits only. Near 0 this form cancels, and a series holds.
     far = 1.0 - 2.0 * _special("rcp", _special("ex2", x * (2 * _LOG2_E)) + 1.0)
     square = x * x
     return choose(square < 0.003, x * (1.0 - square * (1 / 3)), far)
