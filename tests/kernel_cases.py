@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from coda_algebra import ir
-from coda_algebra.planner.steps import Loop, Pass, Step
+from coda_algebra.ir.steps import Loop, Pass, Step
 
 M, S, B = map(ir.symbol, "MSB")
 BF16, F32 = torch.bfloat16, torch.float32

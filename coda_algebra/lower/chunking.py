@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner.steps import Loop, Step
+from coda_algebra.ir.steps import Loop, Step
 
 ROWS = ir.symbol("rows of a chunk")
 

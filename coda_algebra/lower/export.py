@@ -9,10 +9,10 @@ from importlib import resources
 from typing import Any
 
 from coda_algebra import ir
+from coda_algebra.ir.steps import Pass, Step
 from coda_algebra.lower.host import Host
 from coda_algebra.lower.module import RESERVED, definitions, function_names, symbols
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.planner.steps import Pass, Step
 
 _LIBRARY = [
     "operands", "ptx", "values", "arguments", "staging", "partials", "strip", "gemm", "streaming",

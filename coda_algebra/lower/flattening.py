@@ -11,10 +11,10 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.ir.steps import Step
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused
-from coda_algebra.planner.steps import Step
 
 
 @dataclass(frozen=True)

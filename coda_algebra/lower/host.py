@@ -9,6 +9,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Shape, Size
+from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower import unfused
 from coda_algebra.lower.chunking import ROWS, on_a_chunk
 from coda_algebra.lower.declarations import Declaration, InLoop
@@ -19,7 +20,6 @@ from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Partials, Target, analyse
 from coda_algebra.lower.statements import Statements
 from coda_algebra.lower.tiling import beats_cublas
-from coda_algebra.planner.steps import Loop, Pass, Step, unrolled, viewed
 
 _MANY_HEADS = 256  # with more columns than this to a result, one block would sum them too slowly
 

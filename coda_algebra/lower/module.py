@@ -10,13 +10,13 @@ import sympy
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Loop, Pass, Step
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.host import Host, bare_products
 from coda_algebra.lower.host import refusal as _refusal
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.planner.steps import Loop, Pass, Step
 
 _IMPORTS = {
     "kernel": ["Kernel", "dense", "padded", "live_first", "merged", "product"],

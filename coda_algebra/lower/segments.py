@@ -14,11 +14,11 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.ir.steps import Step
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Flattener, count, storage
-from coda_algebra.planner.steps import Step
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
 

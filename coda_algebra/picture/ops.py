@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import VIEWS
 from coda_algebra.planner import Schedule, Step, unrolled
-from coda_algebra.planner.steps import VIEWS
 from coda_algebra.rules.reals import without_casts
 
 _SILENT = (*(op for op in VIEWS if op != "slice"), "cast", "detach")

@@ -1,10 +1,10 @@
 """The planner: assigns every op of a region to a GEMM's epilogue, or says why not."""
 
+from coda_algebra.ir.steps import Loop, Pass, Step, unrolled
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.pipeline import plan_region
 from coda_algebra.planner.plan import Plan
 from coda_algebra.planner.region import Region, Schedule, Unfused
-from coda_algebra.planner.steps import Loop, Pass, Step, unrolled
 
 __all__ = [
     "Loop", "Options", "Pass", "Plan", "Region", "Schedule", "Step", "Unfused", "plan_region",

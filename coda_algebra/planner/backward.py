@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, transposes
+from coda_algebra.ir.steps import rearranged, viewed
 from coda_algebra.planner.derivation import Derivation, Note, Notes, Rewriter, widest
 from coda_algebra.planner.forward import broadcasts_last, chains, slices_first
 from coda_algebra.planner.heads import descendants
 from coda_algebra.planner.roles import in_rows
-from coda_algebra.planner.steps import rearranged, viewed
 from coda_algebra.planner.timing import since_last_gemms
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
-from coda_algebra.planner.steps import VIEWS, Loop, Pass, Step, unrolled, viewed
+from coda_algebra.ir.steps import VIEWS, Loop, Pass, Step, unrolled, viewed
 
 # Sustained rates of an H100 SXM.
 FLOPS_PER_SECOND = {2: 700e12, 4: 50e12, 8: 50e12}  # by the operands' bytes per element

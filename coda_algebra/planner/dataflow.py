@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterator
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner.loops import as_loop, vanish
-from coda_algebra.planner.region import Schedule
-from coda_algebra.planner.steps import (
+from coda_algebra.ir.steps import (
     Loop,
     Pass,
     Step,
@@ -18,6 +16,8 @@ from coda_algebra.planner.steps import (
     unrolled,
     viewed,
 )
+from coda_algebra.planner.loops import as_loop, vanish
+from coda_algebra.planner.region import Schedule
 
 
 def faults(schedule: Schedule) -> Iterator[str]:

@@ -12,7 +12,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
-from coda_algebra.planner.steps import rearranged
+from coda_algebra.ir.steps import rearranged
 from coda_algebra.rules import Rewrite, Rule
 from coda_algebra.rules.reals import without_casts
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Step, running_max, unrolled, viewed
 from coda_algebra.planner.region import Schedule
-from coda_algebra.planner.steps import Step, running_max, unrolled, viewed
 from coda_algebra.rules.matching import is_row_vector
 
 _UNSHOWN = ("reshape", "expand", "detach")

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import VIEWS, is_column_statistic, is_row_statistic
 from coda_algebra.planner.derivation import Derivation, Notes
 from coda_algebra.planner.roles import Role, in_rows, role_of
-from coda_algebra.planner.steps import VIEWS, is_column_statistic, is_row_statistic
 from coda_algebra.planner.timing import has_many_tokens
 from coda_algebra.rules.layout import is_column_range
 

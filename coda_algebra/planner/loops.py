@@ -10,8 +10,8 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.build import make
+from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, viewed
 from coda_algebra.planner.roles import in_rows
-from coda_algebra.planner.steps import VIEWS, Loop, Step, is_column_statistic, viewed
 
 
 def as_loop(steps: Sequence[Step], rows: Size, chunk: int, later: Collection[Node]) -> Loop | None:

@@ -11,13 +11,13 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Pass, Step
 from coda_algebra.planner import backward, choices, dataflow, forward, heads
 from coda_algebra.planner.costs import elements
 from coda_algebra.planner.derivation import Derivation, Note, over_the_reals
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.region import History, IndexCheck, Region, Schedule
 from coda_algebra.planner.scheduling import Signature, schedule
-from coda_algebra.planner.steps import Pass, Step
 from coda_algebra.planner.token_axes import in_row_form
 from coda_algebra.rules import RULES, declared_rules
 from coda_algebra.rules.reals import without_casts

@@ -11,10 +11,10 @@ import sympy
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node, Sizes
+from coda_algebra.ir.steps import Pass
 from coda_algebra.planner.backward import Request
 from coda_algebra.planner.derivation import Stage
 from coda_algebra.planner.options import Options
-from coda_algebra.planner.steps import Pass
 
 _EXAMPLE_SIZE = 1024
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Loop, Step, viewed
 from coda_algebra.planner import costs, formulas
 from coda_algebra.planner.costs import Cost
 from coda_algebra.planner.region import Schedule, Unfused
-from coda_algebra.planner.steps import Loop, Step, viewed
 
 Entry = dict[str, Any]
 _WIDTH = 120

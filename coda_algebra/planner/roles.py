@@ -11,14 +11,14 @@ import torch
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
-from coda_algebra.planner.derivation import Derivation, widest
-from coda_algebra.planner.steps import (
+from coda_algebra.ir.steps import (
     VIEWS,
     is_column_statistic,
     is_row_statistic,
     running_max,
     viewed,
 )
+from coda_algebra.planner.derivation import Derivation, widest
 from coda_algebra.planner.timing import has_many_tokens
 from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules.matching import is_row_vector, width
@@ -103,6 +103,12 @@ def why_nonlocal(accumulator: Node, outputs: Iterable[Node], given: Iterable[Nod
         return ""
     found = proofs.classify(accumulator, [x for node in outputs for x in pieces(node)], given)
     return found.reason if found.kind == "nonlocal" else ""
+
+
+def inherits_locality(accumulator: Node, outputs: Iterable[Node]) -> bool:
+    """The paper's theorem for one epilogue: its derived backward is local or partial too."""
+    parts = [x for node in outputs for x in pieces(node) if x.dtype.is_floating_point]
+    return width(accumulator) <= MAX_GROUP or proofs.inherits_locality(accumulator, parts)
 
 
 def pieces(node: Node) -> tuple[Node, ...]:

@@ -10,6 +10,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
+from coda_algebra.ir.steps import Loop, Pass, Step, running_max, viewed
 from coda_algebra.planner import targets
 from coda_algebra.planner.assembly import Assembly
 from coda_algebra.planner.derivation import Derivation
@@ -18,7 +19,6 @@ from coda_algebra.planner.options import Options
 from coda_algebra.planner.phases import Phase, Phases
 from coda_algebra.planner.placement import Placement, Record, Target
 from coda_algebra.planner.roles import STATISTICS, Role, Roles, role_of
-from coda_algebra.planner.steps import Loop, Pass, Step, running_max, viewed
 from coda_algebra.planner.storage import choose_storage
 from coda_algebra.rules.matching import width
 

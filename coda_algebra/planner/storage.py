@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import running_max
 from coda_algebra.planner.placement import Placement, Record, Target
 from coda_algebra.planner.roles import STATISTICS, Role
-from coda_algebra.planner.steps import running_max
 
 _SOURCE, _SINK = "source", "sink"
 _TYPICAL_TOKENS = 4096

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner.steps import is_row_statistic
+from coda_algebra.ir.steps import is_row_statistic
 
 
 class Level(NamedTuple):

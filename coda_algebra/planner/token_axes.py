@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from coda_algebra import ir
 from coda_algebra.ir import Node, Shape
 from coda_algebra.ir.sizes import exact_quotient
+from coda_algebra.ir.steps import viewed
 from coda_algebra.planner.derivation import Derivation
-from coda_algebra.planner.steps import viewed
 from coda_algebra.rules import Rewrite
 from coda_algebra.rules.layout import TOKENS_FIRST
 from coda_algebra.rules.row_form import Layout, is_constant, row_form

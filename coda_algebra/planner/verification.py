@@ -14,11 +14,11 @@ from dataclasses import replace
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Step, running_max, unrolled
 from coda_algebra.planner import backward, dataflow
 from coda_algebra.planner.derivation import Derivation, Notes, Stage
 from coda_algebra.planner.region import Schedule
-from coda_algebra.planner.roles import why_nonlocal
-from coda_algebra.planner.steps import Step, running_max, unrolled
+from coda_algebra.planner.roles import inherits_locality, why_nonlocal
 from coda_algebra.proofs import Verdict
 from coda_algebra.rules import Rewrite, reductions
 from coda_algebra.rules.instances import prove_instance
@@ -196,4 +196,6 @@ def _check_kernel(step: Step) -> bool:
     for product in products:
         if fault := why_nonlocal(product, step.outputs, step.inputs):
             raise _Unproved(Verdict("unknown", f"an epilogue is not local: {fault}"))
+        if not inherits_locality(product, step.outputs):
+            raise _Unproved(Verdict("unknown", "a local epilogue has a backward that is not local"))
     return bool(products) and any(node.op != "matmul" for node in step.body)

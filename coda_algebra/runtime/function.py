@@ -14,8 +14,8 @@ from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Sizes
+from coda_algebra.ir.steps import VIEWS, rearranged, viewed
 from coda_algebra.planner import Schedule, plan_region
-from coda_algebra.planner.steps import VIEWS, rearranged, viewed
 from coda_algebra.runtime import gpu, reference
 from coda_algebra.runtime.reference import Executor
 

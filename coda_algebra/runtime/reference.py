@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
-from coda_algebra.planner.steps import (
+from coda_algebra.ir.steps import (
     Loop,
     Pass,
     Step,
