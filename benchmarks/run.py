@@ -11,6 +11,7 @@ import importlib.metadata
 import json
 import multiprocessing
 import os
+import traceback
 from pathlib import Path
 
 import cases
@@ -25,26 +26,32 @@ PACKAGES = ["torch", "nvidia-cutlass-dsl", "quack-kernels", "liger-kernel", "tra
 
 def warm(job):
     """Fill the compilers' disk caches. Failures show again, one at a time, when it is timed."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs fill the cores already
     with contextlib.suppress(Exception):
         if isinstance(job, dict):
             cases.warm_hand_schedule(job)
             return
-        options = {"configs": CONFIGS[:1]} if job[0] == "layer" else {}
+        options = {"configs": CONFIGS[:2]} if job[0] == "layer" else {}
         for step in cases.SUITES[job[0]][job[1]](**options).values():
             step()
 
 
+def row_of(suite, work):
+    steps = cases.SUITES[suite][work]()
+    peaks = {name: peak_gib(step) for name, step in steps.items() if suite == "head"}
+    times = race(steps, rounds=10 if suite == "layer" else 6, budget_ms=100)
+    floor = times.pop("floor")
+    ratios = {name: time / floor for name, time in times.items()}
+    return {"work": work, "floor_ms": floor, "ratio": ratios, "peak_gib": peaks}
+
+
 def measure(suite):
-    for work, build in cases.SUITES[suite].items():
+    for work in cases.SUITES[suite]:
         torch.compiler.reset()
-        steps = build()
-        peaks = {name: peak_gib(step) for name, step in steps.items() if suite == "head"}
-        rounds = 10 if suite == "layer" else 6
-        times = race(steps, rounds=rounds, budget_ms=100)
-        floor = times.pop("floor")
-        ratios = {name: time / floor for name, time in times.items()}
-        yield {"work": work, "floor_ms": floor, "ratio": ratios, "peak_gib": peaks}
-        del steps
+        try:
+            yield row_of(suite, work)
+        except Exception:  # the row is left out, and the rest of a long run still counts
+            traceback.print_exc()
         torch.cuda.empty_cache()
 
 

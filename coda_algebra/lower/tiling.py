@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy
 
+from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.device.operands import (
     DEPTH,
     SHARED_BYTES,
@@ -24,6 +25,7 @@ from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
+_CHUNK = 2048  # rows in a turn of a loop
 _PAIRS = 66  # of multiprocessors
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 
@@ -110,7 +112,9 @@ def chain(group: Group) -> list[Block]:
 
 def _depth(group: Group) -> int:
     inner = [left.rows if left.transposed else left.columns for left in chain(group)]
-    return sum(n if isinstance(n, int) else _TYPICAL_TOKENS[1] for n in inner)
+    return sum(
+        n if isinstance(n, int) else _CHUNK if n == ROWS else _TYPICAL_TOKENS[1] for n in inner
+    )
 
 
 def gemm_choices(body: Body) -> Iterator[Choice]:
@@ -167,7 +171,9 @@ def _cost(body: Body, choice: Choice) -> float:
     for group, chunk in zip(body.groups, choice.chunks, strict=True):
         accumulators, (loaded, stored) = len(group.products), _traffic(group)
         work = sum(width(n) for n in group.nodes if is_elementwise_flat(n)) / group.width
-        epilogue = (45 * loaded + 40 * stored + 8 * work) / accumulators
+        added = stored * (chain(group)[0].rows == ROWS and chain(group)[0].transposed)
+        running = sum(sink.target.how == "sumexp" for sink in group.sinks)
+        epilogue = (45 * (loaded + added) + 40 * stored + 8 * work + 260 * running) / accumulators
         epilogue *= (1 + 0.1 * cramped) * max(1, 32 / chunk)
         time = rate * _depth(group)
         if tiling.pingpong:
