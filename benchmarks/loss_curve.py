@@ -10,7 +10,6 @@ far rounding alone moves the curve. Writes loss_curve.json and loss_curve.png.
 from __future__ import annotations
 
 import argparse
-import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +27,7 @@ CONFIG = hf.LlamaConfig(
     vocab_size=256, hidden_size=256, intermediate_size=768, num_hidden_layers=2,
     num_attention_heads=4, num_key_value_heads=2, use_cache=False,
 )  # fmt: skip
+FLOAT32 = "eager, float32"
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "torch.compile": torch.compile,
@@ -65,24 +65,32 @@ def distances(losses: dict[str, list[float]]) -> dict[str, list[float]]:
     }
 
 
-def measure(steps: int) -> dict[str, Any]:
+def measure(steps: int, seeds: int) -> dict[str, Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(CONFIG).to(device).train()
-    data = batches(steps, device)
-    losses = {name: train(wrap(copy.deepcopy(model)), data) for name, wrap in CONTENDERS.items()}
-    losses["eager, float32"] = train(model, data, autocast=False)
+    contenders = {name: wrap(model) for name, wrap in CONTENDERS.items()} | {FLOAT32: model}
+    runs = []
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        start, data = (
+            hf.AutoModelForCausalLM.from_config(CONFIG).state_dict(),
+            batches(steps, device),
+        )
+        runs.append({})
+        for name, contender in contenders.items():
+            model.load_state_dict(start)
+            runs[-1][name] = train(contender, data, autocast=name != FLOAT32)
     assert device == "cpu" or counts["launches"], "no generated kernel was launched"
-    gaps = distances(losses)
+    gaps = [distances(losses) for losses in runs]
     summary = {
         "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
         "torch": torch.__version__,
-        "final loss": {name: curve[-1] for name, curve in losses.items()},
-        "mean distance from eager": {name: sum(gap) / len(gap) for name, gap in gaps.items()},
-        "largest distance from eager": {name: max(gap) for name, gap in gaps.items()},
+        "mean distance from eager, by seed": {
+            name: [round(sum(gap[name]) / steps, 5) for gap in gaps] for name in gaps[0]
+        },
     }
-    print(json.dumps(summary, indent=2))
-    return summary | {"losses": losses}
+    print(json.dumps(summary))
+    return summary | {"losses": runs[0]}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -100,19 +108,20 @@ def draw(results: dict[str, Any], path: Path) -> None:
     left.legend()
     right.legend()
     figure.suptitle(f"A 2-layer Llama on Python's help topics ({results['device']})")
-    figure.savefig(path, dpi=120)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=8, help="the picture shows the first")
     parser.add_argument("--redraw", action="store_true", help="only draw the folder's JSON again")
     options = parser.parse_args()
     record = options.folder / "loss_curve.json"
     if not options.redraw:
         options.folder.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(measure(options.steps)))
+        record.write_text(json.dumps(measure(options.steps, options.seeds)))
     draw(json.loads(record.read_text()), record.with_suffix(".png"))
 
 

@@ -48,7 +48,9 @@ def test_every_step_gets_a_kernel_that_is_right_when_emulated(name, emulated):
 def test_widths_that_kernels_cannot_take_are_right_when_emulated(name, emulated):
     block, odd = BLOCKS[name], {"H": 60, "F": 77, "D": 12, "Q": 48, "G": 24, "V": 35, "R": 3}
     schedule = plan_region(block.region(torch.bfloat16, **odd))
-    assert_matches(block.function, *block.tensors(torch.bfloat16, **odd), fast=bound(schedule))
+    assert_matches(
+        block.function, *block.tensors(torch.bfloat16, **odd, M=1500), fast=bound(schedule)
+    )
 
 
 @pytest.mark.gpu
