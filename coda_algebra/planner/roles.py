@@ -105,10 +105,15 @@ def why_nonlocal(accumulator: Node, outputs: Iterable[Node], given: Iterable[Nod
     return found.reason if found.kind == "nonlocal" else ""
 
 
-def inherits_locality(accumulator: Node, outputs: Iterable[Node]) -> bool:
+def inherits_locality(accumulator: Node, outputs: Iterable[Node], given: Iterable[Node]) -> bool:
     """The paper's theorem for one epilogue: its derived backward is local or partial too."""
+    if width(accumulator) <= MAX_GROUP:
+        return True
     parts = [x for node in outputs for x in pieces(node) if x.dtype.is_floating_point]
-    return width(accumulator) <= MAX_GROUP or proofs.inherits_locality(accumulator, parts)
+    # Cut the epilogue out, so that the cost does not grow with all that comes before it.
+    holes = {x: ir.input(f"given {i}", x.shape, x.dtype) for i, x in enumerate(given)}
+    accumulator, *parts = ir.substitute([accumulator, *parts], holes)
+    return proofs.inherits_locality(accumulator, parts)
 
 
 def pieces(node: Node) -> tuple[Node, ...]:

@@ -196,6 +196,6 @@ def _check_kernel(step: Step) -> bool:
     for product in products:
         if fault := why_nonlocal(product, step.outputs, step.inputs):
             raise _Unproved(Verdict("unknown", f"an epilogue is not local: {fault}"))
-        if not inherits_locality(product, step.outputs):
+        if not inherits_locality(product, step.outputs, step.inputs):
             raise _Unproved(Verdict("unknown", "a local epilogue has a backward that is not local"))
     return bool(products) and any(node.op != "matmul" for node in step.body)
