@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["refusal", "source", "symbols"]
+__all__ = ["refusal", "source"]
 
 
 def __getattr__(name: str) -> Any:

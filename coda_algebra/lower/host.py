@@ -24,16 +24,20 @@ from coda_algebra.lower.tiling import beats_cublas
 _MANY_HEADS = 256  # with more columns than this to a result, one block would sum them too slowly
 
 
-def bare_products(step: Step) -> list[Node]:
-    """The step's matmuls if it computes nothing else, which makes it a job for cuBLAS."""
-    found = []
-    for node in step.outputs:
-        while node.op == "cast" and node.dtype.is_floating_point and node not in step.inputs:
-            node = node.inputs[0]
-        if node.op != "matmul" or node.rank != 2 or not set(node.inputs) <= set(step.inputs):
-            return []
-        found.append(node)
-    return found if step.kind == "gemm" and len(found) == 1 else []
+def bare_product(step: Step) -> Node | None:
+    """The step's one matmul, if it computes nothing else, so that cuBLAS can run it."""
+    if step.kind != "gemm" or len(step.outputs) != 1:
+        return None
+    (node,) = step.outputs
+    while node.op == "cast" and node.dtype.is_floating_point and node not in step.inputs:
+        node = node.inputs[0]
+    bare = node.op == "matmul" and node.rank == 2 and set(node.inputs) <= set(step.inputs)
+    return node if bare else None
+
+
+def _needs_padding(columns: int, dtype: torch.dtype) -> bool:
+    """Whether dense rows of this width would not start on multiples of 16 bytes."""
+    return columns > 1 and columns * dtype.itemsize % 16 != 0
 
 
 def refusal(step: Step) -> str | None:
@@ -102,8 +106,12 @@ class Host:
             return str(size)
         return str(sympy.pycode(size.xreplace(self.symbols), fully_qualified_modules=True))
 
-    def _shape(self, shape: Sequence[Size]) -> str:
-        return f"({', '.join(map(self._size, shape))}{',' * (len(shape) == 1)})"
+    def _shape(self, shape: Shape) -> str:
+        return unfused.shape_text(shape, self._size)
+
+    @property
+    def _skips_rows(self) -> bool:
+        return bool(self.in_loop and self.in_loop.live)
 
     def value(self, node: Node) -> str:
         """An expression for a stored value or a view of one, with any partials merged."""
@@ -131,7 +139,7 @@ class Host:
         """Users get no padding between rows."""
         source = viewed(node, self.stored)
         columns = self.matrices[source][1][1] if source in self.matrices else 0
-        if columns > 1 and columns * source.dtype.itemsize % 16:
+        if _needs_padding(columns, source.dtype):
             self.values[source] = self.code.assign(
                 self._name(source), f"{self.value(source)}.contiguous()"
             )
@@ -146,7 +154,7 @@ class Host:
         return self._reshaped(node, shape) + ".to(device)" * on_any_device
 
     def _empty(self, rows: str, columns: int, dtype: torch.dtype, boxed: bool = False) -> str:
-        ragged = boxed and columns > 1 and columns * dtype.itemsize % 16
+        ragged = boxed and _needs_padding(columns, dtype)
         return f"{'padded' if ragged else 'dense'}({rows}, {columns}, {dtype}, device)"
 
     # ---- Steps ----------------------------------------------------------------------------------
@@ -165,8 +173,8 @@ class Host:
             kernel = self._kernel(step)
             if isinstance(kernel, Declaration):
                 self._launch(kernel, step)
-            elif products := bare_products(step):
-                self._product(step.outputs[0], products[0])
+            elif product := bare_product(step):
+                self._product(step.outputs[0], product)
             else:
                 if kernel:
                     self.code.add(f"# Unfused, since {' '.join(kernel.split())}.")
@@ -184,8 +192,8 @@ class Host:
             kernel = Declaration(analyse(step, stored), stored, self._wish, self.in_loop)
         except Refused as refusal:
             return str(refusal)
-        skips = self.in_loop and self.in_loop.live
-        return kernel if skips or not bare_products(step) or beats_cublas(kernel.body) else None
+        wanted = self._skips_rows or not bare_product(step) or beats_cublas(kernel.body)
+        return kernel if wanted else None
 
     def _product(self, node: Node, product: Node) -> None:
         operands, dtype = ", ".join(map(self.value, product.inputs)), product.inputs[0].dtype
@@ -271,7 +279,7 @@ class Host:
             self.matrices[node] = total, (kernel.body.rows, columns)
             return total
         name = self.names.fresh(kernel.buffers[target])
-        skips = bool(self.in_loop and self.in_loop.live)  # skipped rows must add nothing
+        skips = self._skips_rows  # skipped rows must add nothing
         if target in kernel.parts:
             parts = kernel.parts[target] * (2 if target.how == "sumexp" else 1)
             return self.code.assign(name, f"dense({parts}, {rows}, torch.float32, device)")

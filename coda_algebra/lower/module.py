@@ -14,7 +14,7 @@ from coda_algebra.ir.steps import Loop, Pass, Step
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
-from coda_algebra.lower.host import Host, bare_products
+from coda_algebra.lower.host import Host, bare_product
 from coda_algebra.lower.host import refusal as _refusal
 from coda_algebra.lower.naming import Namespace
 
@@ -114,7 +114,7 @@ def _pieces(schedules: Sequence[Schedule]) -> tuple[list[tuple[Step, str]], list
 
 def refusal(step: Step) -> str | None:
     """Why a step that should be a generated kernel runs unfused on the GPU, if it does."""
-    return None if bare_products(step) else _refusal(step)
+    return None if bare_product(step) else _refusal(step)
 
 
 def _imports(body: str) -> str:

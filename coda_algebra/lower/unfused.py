@@ -22,9 +22,14 @@ def number(node: Node, size: Callable[[Size], str]) -> str:
     return f"({size(node.attrs[0])})" if varies(node) else f"({literal(node.attrs[0], node.dtype)})"
 
 
+def shape_text(shape: Sequence[Size], size: Callable[[Size], str]) -> str:
+    """A shape as a Python tuple."""
+    return f"({', '.join(map(size, shape))}{',' * (len(shape) == 1)})"
+
+
 def expression(node: Node, operands: Sequence[str], dtype: str, size: Callable[[Size], str]) -> str:
     """`node`, of type `dtype`, from its operands' names. `device` must be in scope."""
-    shape = f"({', '.join(map(size, node.shape))}{',' * (node.rank == 1)})"
+    shape = shape_text(node.shape, size)
     x = operands[0] if operands else ""
     match node.op:
         case "const":
