@@ -16,7 +16,8 @@ from torch.utils import _pytree as pytree
 from coda_algebra.capture.compiling import argument_names, for_graph, traced
 from coda_algebra.capture.fusion import Options, fuse
 from coda_algebra.capture.twin import untwinned
-from coda_algebra.planner import Plan, Region, Unfused, plan_region
+from coda_algebra.planner import Region, Unfused, plan_region
+from coda_algebra.report import Plan
 
 Parts = list[Region | Unfused]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-import coda_algebra
+from coda_algebra import capture
 from coda_algebra.cli import console, targets
 from coda_algebra.cli.console import InputError, Result
 from coda_algebra.cli.floor import floor
@@ -29,7 +29,7 @@ _SMALLER = "make it smaller with --tokens and --set"
 _COMPILERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda function: function,
     "torch.compile": torch.compile,
-    "coda-algebra": coda_algebra.compile,
+    "coda-algebra": capture.compile,
 }
 
 Step = Callable[[], list[Tensor | None]]

@@ -6,14 +6,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import coda_algebra
 from coda_algebra.cli import console, files
 from coda_algebra.cli.console import InputError, Result
-
-if TYPE_CHECKING:
-    from coda_algebra.proofs import Verdict
+from coda_algebra.proofs import Verdict, verify
 
 _REQUIRED = ("before", "after", "inputs")
 _LISTED_ELEMENTS = 4096
@@ -55,7 +52,7 @@ def decide(claims: Sequence[Claim], options: Mapping[str, Any], full: bool) -> R
     for number, claim in enumerate(claims, 1):
         console.progress(f"deciding {number} of {len(claims)}: {claim.name}")
         try:
-            verdict = coda_algebra.verify(claim.before, claim.after, claim.inputs, **options)
+            verdict = verify(claim.before, claim.after, claim.inputs, **options)
             entry, text = verdict_data(verdict), _explanation(verdict, full)
         except Exception as error:
             text = console.explained(error).split(f"\n  at {__file__}")[0]

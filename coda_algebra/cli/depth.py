@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from coda_algebra.planner import Plan
+from coda_algebra.report import Plan
 
 
 def extrapolated(model: Any, count: int, plan: Callable[[], Plan]) -> Plan:

@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner import Plan, Schedule, unrolled
+from coda_algebra.planner import Schedule, unrolled
+from coda_algebra.report import Plan
 from coda_algebra.runtime.timing import Work
 
 

@@ -10,7 +10,7 @@ from coda_algebra.cli.claims import verdict_data
 from coda_algebra.cli.console import InputError, Result
 from coda_algebra.cli.settings import Settings
 from coda_algebra.lower.export import standalone
-from coda_algebra.planner import Plan
+from coda_algebra.report import Plan
 
 
 def _planned(settings: Settings) -> Plan:

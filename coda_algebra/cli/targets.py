@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-import coda_algebra
-from coda_algebra import ir
+from coda_algebra import capture, ir
 from coda_algebra.cli import blocks, console, depth, files, models
 from coda_algebra.cli.console import InputError
 from coda_algebra.cli.settings import BUILT_IN, Settings
 from coda_algebra.ir.tracing import default_dtype
-from coda_algebra.planner import Plan
 from coda_algebra.proofs import ClaimError, parse_inputs
+from coda_algebra.report import Plan
 
 _HOW = (
     "give its arguments, as in --input x='M 4096', "
@@ -75,7 +74,7 @@ def plan(target: Target) -> Plan:
     def traced() -> Plan:
         console.progress("tracing and planning")
         with torch.set_grad_enabled(target.training):
-            return coda_algebra.plan(target.function, *target.args, **target.kwargs)
+            return capture.plan(target.function, *target.args, **target.kwargs)
 
     try:
         return depth.extrapolated(target.function, target.layers, traced)

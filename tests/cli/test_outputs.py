@@ -16,9 +16,9 @@ import torch
 import coda_algebra as ca
 from coda_algebra.cli import blocks
 from coda_algebra.cli.floor import floor
-from coda_algebra.picture.ops import forward_ops
-from coda_algebra.planner import Plan
 from coda_algebra.proofs import Verdict
+from coda_algebra.report import Plan
+from coda_algebra.report.picture.ops import forward_ops
 
 NAME = '</script><b id=planted>\nraise SystemExit(\'""")'
 ODD = f"""

@@ -9,7 +9,8 @@ from blocks import ALIGNED, BLOCKS, Block, rms_norm
 from planner.harness import assert_like_eager, errors, kinds, planned, results, runner
 
 from coda_algebra import lower
-from coda_algebra.planner import Options, Plan, plan_region, unrolled
+from coda_algebra.planner import Options, plan_region, unrolled
+from coda_algebra.report import Plan
 
 LAYER = "gggg", "rggggggggm"
 STEPS = {

@@ -10,7 +10,8 @@ from planner.harness import assert_like_eager, errors, kinds, planned, runner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from coda_algebra.planner import Loop, Options, Plan, unrolled
+from coda_algebra.planner import Loop, Options, unrolled
+from coda_algebra.report import Plan
 from coda_algebra.runtime.function import bind
 
 HEAD = BLOCKS["head"]

@@ -6,7 +6,8 @@ import pytest
 from planner.harness import assert_like_eager, planned
 from planner.random_blocks import random_block
 
-from coda_algebra.planner import Options, Plan
+from coda_algebra.planner import Options
+from coda_algebra.report import Plan
 
 # Token counts of one, and counts that equal a width, make shapes ambiguous.
 TOKENS = [(2, 7, 13), (2, 7, 13), (1, 1, 1), (3, 8, 24), (8, 1, 8), (1, 24, 301)]

@@ -10,7 +10,8 @@ from blocks import BLOCKS, Block, rms_norm
 from planner.harness import kinds, planned, results, runner
 
 from coda_algebra import ir
-from coda_algebra.planner import Loop, Plan, unrolled
+from coda_algebra.planner import Loop, unrolled
+from coda_algebra.report import Plan
 from coda_algebra.rules import Rewrite
 from coda_algebra.rules.row_scale import ROW_SCALE
 

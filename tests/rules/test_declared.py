@@ -9,7 +9,8 @@ from blocks import Block
 from planner.harness import assert_like_eager, kinds
 
 import coda_algebra as ca
-from coda_algebra.planner import Plan, plan_region
+from coda_algebra.planner import plan_region
+from coda_algebra.report import Plan
 from coda_algebra.rules import declared_rules
 
 FACTORS = {"x": "M K", "a": "K R", "b": "R N"}

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coda_algebra.picture.ops import Op
+from coda_algebra.report.picture.ops import Op
 
 _ROW, _GAP, _LETTER, _LONGEST, _SWEEPS = 23, 8, 6.3, 14, 12
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from blocks import BLOCKS, Block
 from planner.harness import planned
 
-from coda_algebra.planner import Plan, Unfused
+from coda_algebra.planner import Unfused
+from coda_algebra.report import Plan
 
 REAL = dict(M=16384, B=4, S=4096, H=2048, F=5632, D=128, Q=2048, G=512, V=32768)
 ATTENTION = Unfused("attention", "it mixes tokens", "model.py:7", bytes=10, flops=20)

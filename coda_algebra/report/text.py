@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from coda_algebra import ir
+from coda_algebra import ir, lower
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Loop, Step, viewed
-from coda_algebra.planner import costs, formulas
+from coda_algebra.planner import costs
 from coda_algebra.planner.costs import Cost
 from coda_algebra.planner.region import Schedule, Unfused
+from coda_algebra.report import formulas
 
 Entry = dict[str, Any]
 _WIDTH = 120
@@ -74,16 +75,9 @@ def _entry(step: Step, loop: Loop | None, schedule: Schedule, names: Mapping[Nod
         entry["reason"] = step.reason
     if loop:
         entry["loop_rows"] = loop.rows
-    if step.kind != "torch" and (refusal := _refusal(step)):
+    if step.kind != "torch" and (refusal := lower.refusal(step)):
         entry["unfused_on_gpu"] = refusal
     return entry
-
-
-def _refusal(step: Step) -> str | None:
-    from coda_algebra import lower
-
-    refusal: str | None = lower.refusal(step)
-    return refusal
 
 
 def describe(parts: Sequence[Schedule | Unfused], brief: bool) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from coda_algebra.planner import report
+from coda_algebra import lower
 from coda_algebra.planner.region import Schedule, Unfused
 from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.proofs import Verdict
+from coda_algebra.report import picture, text
 
 _SCREENFUL = 95
 
@@ -26,7 +27,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, list[dict[str, Any]]]:
         """Every step of the forward and of the backward, in the order in which they run."""
-        rows = {part: report.entries(part) for part in dict.fromkeys(self.parts)}
+        rows = {part: text.entries(part) for part in dict.fromkeys(self.parts)}
         return {
             "forward": [dict(row) for part in self.parts for row in rows[part].forward],
             "backward": [dict(row) for part in reversed(self.parts) for row in rows[part].backward],
@@ -34,7 +35,7 @@ class Plan:
 
     def describe(self, *, brief: bool = False) -> str:
         """The plan as text. With `brief`, only the most used region shows its formulas."""
-        return report.describe(self.parts, brief)
+        return text.describe(self.parts, brief)
 
     def __str__(self) -> str:
         text = self.describe()
@@ -49,18 +50,11 @@ class Plan:
 
     def source(self) -> str:
         """The generated CuTeDSL module, as text."""
-        from coda_algebra import lower
-
-        text: str = lower.source(self.schedules)
-        return text
+        return lower.source(self.schedules)
 
     def html(self, title: str = "Fusion plan") -> str:
         """The plan as a picture, in one self-contained page."""
-        from coda_algebra import picture
-
         return picture.page(self.parts, self.verify(), title)
 
     def _repr_html_(self) -> str:
-        from coda_algebra import picture
-
         return picture.framed(self.html())

@@ -10,11 +10,12 @@ from typing import Any
 import jinja2
 
 from coda_algebra.lower.module import kernel_sources
-from coda_algebra.picture.layout import laid_out
-from coda_algebra.picture.ops import backward_ops, forward_ops
-from coda_algebra.planner import Schedule, Unfused, report, unrolled
+from coda_algebra.planner import Schedule, Unfused, unrolled
 from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.proofs import Verdict
+from coda_algebra.report import text as report
+from coda_algebra.report.picture.layout import laid_out
+from coda_algebra.report.picture.ops import backward_ops, forward_ops
 from coda_algebra.rules import RULES
 
 _GOLDEN_ANGLE = 137.5  # neighbouring steps get hues that are far apart
