@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from coda_algebra.capture.compiling import argument_names, for_graph, traced
+from coda_algebra.capture.compiling import argument_names, for_graph
+from coda_algebra.capture.dynamo import traced
 from coda_algebra.capture.fusion import Options, fuse
 from coda_algebra.capture.twin import untwinned
 from coda_algebra.planner import Region, Unfused, plan_region
@@ -47,18 +47,6 @@ def plan(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     return Plan(tuple(plan_region(part) if isinstance(part, Region) else part for part in parts))
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Tracing a deep model makes many live objects, which the collector would keep scanning."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _whole(target: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Parts:
     parts: Parts = []
 
@@ -69,7 +57,7 @@ def _whole(target: Callable[..., Any], args: Any, kwargs: Any, options: Options)
         parts[:] = fuse(module, options).parts
         return stop
 
-    with _without_garbage_collection(), contextlib.suppress(_Traced):
+    with contextlib.suppress(_Traced):
         traced(target, record, fullgraph=True)(*args, **kwargs)
     return parts
 

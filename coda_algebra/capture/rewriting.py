@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -90,7 +91,7 @@ class Rewriter:
         inputs = [self.unshared(x, x) if saves else x for x in cut.inputs]
         call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *inputs))
         for i, (old, position) in enumerate(zip(cut.outputs, traced.positions, strict=True)):
-            node = self.graph.call_method("__getitem__", (call, position))
+            node = self.graph.call_function(operator.getitem, (call, position))
             repeated = position in traced.positions[:i]
             node = (
                 self.graph.call_method("clone", (node,)) if repeated else self.unshared(node, old)

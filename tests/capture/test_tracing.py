@@ -117,6 +117,18 @@ def test_dynamo_settings_are_left_as_they_were():
     assert torch._dynamo.config.get_config_copy() == before
 
 
+def test_code_that_runs_between_graphs_sees_the_users_settings():
+    seen = []
+
+    @torch.compiler.disable
+    def look():
+        seen.append((torch._dynamo.config.skip_nnmodule_hook_guards, gc.isenabled()))
+
+    look()
+    ca.compile(lambda *args: (block(*args), look()))(*operands(5))
+    assert seen[1] == seen[0]
+
+
 def test_the_reference_executor_is_announced_once(caplog):
     fusion._say_not_faster.cache_clear()
     for tokens in (5, 6):
