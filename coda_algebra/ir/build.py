@@ -51,13 +51,21 @@ def input(name: str, shape: Iterable[Any], dtype: torch.dtype = torch.float32) -
 
 
 def const(value: Any, dtype: torch.dtype | None = None) -> Node:
-    """A rank-0 constant. Its value stays exact whatever the dtype."""
-    if dtype is None:
-        integral = isinstance(value, int) or getattr(value, "is_integer", None) is True
-        dtype = (
-            torch.bool if isinstance(value, bool) else torch.int64 if integral else torch.float32
-        )
-    return Node("const", (), (exact(value),), (), dtype)
+    """A rank-0 constant. It stays exact in any float dtype, and is converted to any other."""
+    number, dtype = exact(value), dtype or _natural_dtype(value)
+    if not dtype.is_floating_point and not isinstance(number, float):
+        if isinstance(number, Fraction):
+            number = Fraction(bool(number) if dtype == torch.bool else int(number))
+        elif dtype == torch.bool or not number.is_integer:
+            return cast(const(number, torch.float64), dtype)
+    return Node("const", (), (number,), (), dtype)
+
+
+def _natural_dtype(value: Any) -> torch.dtype:
+    if isinstance(value, bool):
+        return torch.bool
+    is_whole = isinstance(value, int) or (isinstance(value, sympy.Expr) and value.is_integer)
+    return torch.int64 if is_whole else torch.float32
 
 
 def iota(size: Size) -> Node:

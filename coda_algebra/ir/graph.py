@@ -23,6 +23,8 @@ class Graph:
     """The user's names for values."""
     origins: Mapping[Node, str] = field(default_factory=dict, compare=False)
     """Where in the user's source each value was computed."""
+    depends_on_strides: bool = field(default=False, compare=False)
+    """Whether the traced function may act otherwise where its tensors are not contiguous."""
 
     def __str__(self) -> str:
         return format_graph(self.inputs, self.outputs, self.names)

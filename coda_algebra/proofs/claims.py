@@ -140,7 +140,7 @@ class _Claim:
             verdict = attempt(1) if hurried else verdict
         if not verdict:
             return verdict
-        conditions = (*verdict.conditions, *_rounding(refuter.nodes))
+        conditions = (*verdict.conditions, *_dtype_conditions(refuter.nodes))
         checked = self.cross_checked(verdict, refuter, graphs)
         return replace(checked, conditions=conditions) if checked else checked
 
@@ -178,15 +178,20 @@ class _Claim:
         self, proof: Verdict, refuter: Refuter, graphs: tuple[Graph, Graph]
     ) -> Verdict:
         """A proof is about the traces. Check that they do what the functions do, at size 1 too."""
-        if not refuter.fits(refuter.sampler.distinct_sizes()):
+        is_small = refuter.fits(refuter.sampler.distinct_sizes())
+        if not is_small and not any(graph.depends_on_strides for graph in graphs):
             return proof
-        for sample in refuter.sampler.ordinary():
+        samples = list(refuter.sampler.ordinary()) if is_small else refuter.full_size_samples()
+        if not samples:
+            reason = "the result may depend on strides, and these sizes are too large to run"
+            return Verdict("unknown", at_users_line(f"{reason}; use symbols for them"))
+        for sample in samples:
             for side, graph in zip(self.sides, graphs, strict=True):
                 if not _faithful(side, graph, sample):
                     reason = f"the trace does not match the function at the sizes {sample.sizes}"
-                    found = refuter.among([sample])
+                    found = refuter.among([sample]) if is_small else None
                     return Verdict("unknown", at_users_line(reason)) if found is None else found
-        if not refuter.ever_defined and proof.conditions:
+        if is_small and not refuter.ever_defined and proof.conditions:
             for sample in itertools.islice(refuter.sampler.extreme([]), 200):
                 refuter.compare(sample)
             if not refuter.ever_defined:
@@ -214,20 +219,31 @@ class _Claim:
         return doubt
 
 
-def _rounding(nodes: Sequence[Node]) -> list[str]:
-    """The user's casts to narrower floats, which are identities only over the reals."""
-    casts = (n for n in nodes if n.op == "cast" and n.inputs[0].dtype.is_floating_point)
-    narrow = {n.dtype for n in casts if n.dtype.is_floating_point} - {torch.float64}
-    return sorted(f"rounding to {ir.dtype_name(dtype)} is ignored" for dtype in narrow)
+def _dtype_conditions(nodes: Sequence[Node]) -> list[str]:
+    """What is assumed of the narrow dtypes that the user chose, whose values are not the reals."""
+    conditions = set()
+    for node in nodes:
+        name = ir.dtype_name(node.dtype)
+        if node.dtype == torch.int32:
+            conditions.add(f"{name} does not overflow")
+        elif node.dtype.is_floating_point and node.dtype != torch.float64:
+            from_float = node.op == "cast" and node.inputs[0].dtype.is_floating_point
+            if from_float or node.dtype != torch.float32:
+                conditions.add(f"rounding to {name} is ignored")
+    return sorted(conditions)
 
 
 def _faithful(side: Program, graph: Graph, sample: Sample) -> bool:
     dtypes = {node.dtype for node in ir.topological(graph.outputs) if node.dtype.is_floating_point}
     tolerance = 30 * max((torch.finfo(dtype).eps for dtype in dtypes), default=1e-16) ** 0.5
     try:
-        real, traced = side.run(sample), ir.evaluate(graph.outputs, sample.values, sample.sizes)
+        real = side.run(sample)
     except Exception:  # the function is not defined here, as at an index out of range
         return True
+    try:
+        traced = ir.evaluate(graph.outputs, sample.values, sample.sizes)
+    except (RuntimeError, IndexError):
+        return False
     if [x.shape for x in real] != [x.shape for x in traced]:
         return False
     for a, b in zip(real, traced, strict=True):

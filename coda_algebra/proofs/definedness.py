@@ -35,12 +35,12 @@ def over_the_reals(roots: Iterable[Node], meanings: Mapping[Value, Value]) -> di
     for node in ir.topological(roots):
         dtype = torch.float64 if node.dtype.is_floating_point else node.dtype
         operands = [new[x] for x in node.inputs]
+        if _may_wrap(node):
+            raise GaveUp(f"{node.op} in {node.dtype} may wrap around")
         if node.op == "const":
             new[node] = ir.const(meanings.get(node.attrs[0], node.attrs[0]), dtype)
         elif node.op in ("input", "opaque"):
             new[node] = Node(node.op, tuple(operands), node.attrs, node.shape, dtype)
-        elif node.op == "cast" and _may_wrap(node):
-            raise GaveUp(f"a cast to {node.dtype} may wrap around")
         elif node.op in ("cast", "detach"):
             new[node] = ir.cast(operands[0], dtype)
         elif node.op == "max":
@@ -50,9 +50,16 @@ def over_the_reals(roots: Iterable[Node], meanings: Mapping[Value, Value]) -> di
     return new
 
 
-def _may_wrap(cast: Node) -> bool:
-    narrow = not cast.dtype.is_floating_point and cast.dtype.itemsize < 4
-    return narrow and cast.inputs[0].dtype != torch.bool
+def _may_wrap(node: Node) -> bool:
+    """Whether the node's value may not fit its dtype, if that is an integer of 8 or 16 bits."""
+    if node.dtype.is_floating_point or node.dtype == torch.bool or node.dtype.itemsize >= 4:
+        return False
+    if node.op == "const":
+        value, limits = node.attrs[0], torch.iinfo(node.dtype)
+        return isinstance(value, sympy.Expr) or not limits.min <= value <= limits.max
+    if node.op == "cast":
+        return node.inputs[0].dtype != torch.bool
+    return node.op in ("add", "mul", "neg", "abs", "pow", "matmul", "sum")
 
 
 def required_sign(node: Node) -> Sign:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -9,10 +10,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from coda_algebra.ir import Graph, ShapeError, tracing
+from coda_algebra.ir import Graph, Node, ShapeError, topological, tracing
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.ir.tracing.source import failure_position, quoted
+from coda_algebra.proofs import signs
+from coda_algebra.proofs.definedness import infer_signs
+from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.sampling import Sample
 from coda_algebra.proofs.specs import ClaimError, Signature, at_users_line, parse_inputs
 
@@ -42,7 +46,7 @@ class Function:
     def trace(self, signature: Signature) -> Graph:
         """Errors get the user's line as a note."""
         try:
-            return tracing.trace(self, signature.nodes)
+            return tracing.trace(self, signature.nodes, functools.partial(_is_positive, signature))
         except Exception as error:
             error.add_note(f"  at {quoted(failure_position(error))}")
             raise
@@ -52,6 +56,11 @@ class Function:
         with tracing.default_dtype(torch.float64), torch.enable_grad():
             result = self(*(sample.values[name].clone() for name in self.names))
             return [torch.as_tensor(leaf).detach() for leaf in tracing.returned(result)]
+
+
+def _is_positive(signature: Signature, node: Node) -> bool:
+    order = topological([node])
+    return not has_infinity(order) and infer_signs(order, signature.domains)[node] == signs.POSITIVE
 
 
 def _takes_names(function: Callable[..., Any], names: list[str]) -> bool:

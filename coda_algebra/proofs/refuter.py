@@ -20,6 +20,7 @@ from torch import Tensor
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
 from coda_algebra.proofs import witnesses
+from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.parting import where_they_part
 from coda_algebra.proofs.sampling import (
     MAX_ELEMENTS,
@@ -95,29 +96,37 @@ class Refuter:
         if self.graphs is None:
             return self.among(self.sampler.ordinary())
         edges = witnesses.domain_edges(self.nodes, self.signature.domains)[:_MAX_EDGES]
+        if has_infinity(self.nodes):  # past a threshold, a mask may hide a whole row
+            edges += witnesses.thresholds(self.nodes)[:_MAX_EDGES]
         crossings = witnesses.across(edges, self.sampler, self.deadline)
-        return self.among(itertools.chain(self.sampler.simple(), crossings))
+        return self.among(
+            itertools.chain(self.sampler.simple(), crossings, self._at_mentioned_sizes())
+        )
 
     def at_full_size(self) -> Verdict | None:
         """Where fixed sizes are too large to search, try one random input."""
-        sizes = self.sampler.uniform_sizes(2)
-        large = largest_tensor(self.nodes, sizes) > _MAX_FULL_ELEMENTS
-        if self.fits(sizes) or large or multiplications(self.nodes, sizes) > _MAX_FULL_PRODUCTS:
+        if self.fits(self.sampler.uniform_sizes(2)):
             return None
-        found = self._first([self.sampler.sample(sizes)])
+        found = self._first(self.full_size_samples())
         return None if found is None else self._verdict(found)
+
+    def full_size_samples(self) -> list[Sample]:
+        """One random input, or none if even that would take too long to run."""
+        sizes = self.sampler.uniform_sizes(2)
+        too_large = largest_tensor(self.nodes, sizes) > _MAX_FULL_ELEMENTS
+        if too_large or multiplications(self.nodes, sizes) > _MAX_FULL_PRODUCTS:
+            return []
+        return [self.sampler.sample(sizes)]
 
     def thoroughly(self) -> Verdict | None:
         """Try extreme scales, the programs' own constants and thresholds, and z3."""
         if self.graphs is None or not self.fits(self.sampler.distinct_sizes()):
             return None
         lefts, rights = (graph.outputs for graph in self.graphs)
-        constants = witnesses.constants_in(self.nodes)
-        extreme = self.sampler.extreme(constants)
+        extreme = self.sampler.extreme(witnesses.constants_in(self.nodes))
         found = self.among(
             itertools.chain(
                 itertools.islice(extreme, _EXTREME_SAMPLES // 8),
-                self._at_mentioned_sizes(constants),
                 witnesses.across(witnesses.thresholds(self.nodes), self.sampler, self.deadline),
                 itertools.islice(extreme, _EXTREME_SAMPLES),
                 witnesses.from_solver(lefts, rights, self.sampler, self.deadline),
@@ -125,8 +134,9 @@ class Refuter:
         )
         return self._verdict(self.faint) if found is None and self.faint else found
 
-    def _at_mentioned_sizes(self, constants: Sequence[float]) -> Iterator[Sample]:
+    def _at_mentioned_sizes(self) -> Iterator[Sample]:
         """A constant may be compared with a position or a count, so make each size pass it."""
+        constants = witnesses.constants_in(self.nodes)
         numbers = (abs(c) ** power for c in constants if abs(c) > 1e-9 for power in (1, -1))
         sizes = {round(n) + extra for n in numbers if 2 < n < MAX_ELEMENTS for extra in (1, 2)}
         for size, symbol in itertools.product(sorted({9, *sizes}), self.sampler.symbols):

@@ -35,6 +35,23 @@ FUNCTIONS = {
     "matrices": lambda x, w, g: (x @ torch.diag(g) @ w).tril() + torch.addr(x @ w, x[:, 0], w[0]),
     "shrink": lambda x, w, g: F.celu(x, 2.0) + F.huber_loss(x, 2 * x) + x.asinh(),
     "backward_ops": lambda x, w, g: F.layer_norm(F.gelu(x) + F.mish(x), g.shape, g, g).softmax(1),
+    "windows": lambda x, w, g: torch.cat([x, x, g * x], 1).unfold(1, 2, 1).sum(1),
+    "convolution": lambda x, w, g: F.conv1d(
+        torch.cat([x, x * g])[None],
+        torch.stack([x[:, :1], -x[:, :1]]).repeat(1, 1, 3),
+        None,
+        1,
+        2,
+        2,
+        2,
+    ),
+    "groups": lambda x, w, g: F.group_norm(
+        torch.cat([x, x * x], 1)[..., None] * g.repeat(2), 2, g.repeat(2)
+    ),
+    "distances": lambda x, w, g: torch.cdist(x, w.T) + torch.cdist(x, w.T, p=1),
+    "tiles": lambda x, w, g: (
+        x * math.ceil((4 * len(x) + 1) / 4) * torch.linspace(1, 3, len(g) + 1)[1:]
+    ),
     "overwritten": lambda x, w, g: overwritten(x.detach(), w, g)[0].sum(1, True) * x,
 }
 

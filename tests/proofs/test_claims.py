@@ -16,8 +16,10 @@ CLAIMS = [c for file in sorted(CORPUS.glob("*.py")) for c in runpy.run_path(str(
 BEYOND_THE_METHOD = {
     "algebra/telescope",
     "algebra/reshape_across",
-    "algebra/convolution",
     "model/target_by_masked_max",
+    "kernel/selected_rows",
+    "kernel/top_gate",
+    "kernel/tanh_by_copysign",
 }
 
 

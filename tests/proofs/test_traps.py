@@ -10,11 +10,31 @@ from coda_algebra import ir
 from coda_algebra.proofs import prove_equal, trace, verify
 
 X, XY = {"x": "M N"}, {"x": "M N", "y": "M N"}
+MASK = {"m": "M N; bool"}
 LABELS = {"z": "M V", "y": "M; index V or -100"}
 
 
 def count(y):
     return (y >= 0).sum().double()
+
+
+def with_fallback(is_fast):
+    def function(x):
+        try:
+            return -x if is_fast(x.shape[1]) else x
+        except Exception:
+            return x
+
+    return function
+
+
+def any_visible(x, hidden):
+    return (x.masked_fill(hidden, -math.inf).amax(1) > -math.inf).double()
+
+
+def write_to_a_copy(x):
+    x.T.contiguous().add_(1)
+    return x
 
 
 # True wherever both sides are defined, and defined only under the condition shown.
@@ -119,6 +139,42 @@ FALSE = {
         lambda x: x,
         X,
     ),
+    "caught branch": (with_fallback(lambda n: n > 100), lambda x: x, X),
+    "caught remainder": (with_fallback(lambda n: n % 16 == 0), lambda x: x, X),
+    "a size is an int": (with_fallback(lambda n: isinstance(n, int) and n > 100), lambda x: x, X),
+    "fraction among integers": (
+        lambda y: F.pad(y, (0, 1), value=0.5).double(),
+        lambda y: F.pad(y.double(), (0, 1), value=0.5),
+        {"y": "N; index V"},
+    ),
+    "number among booleans": (lambda m: m.masked_fill(m, 2) * 1, lambda m: m * 2, MASK),
+    "row hidden by a threshold": (
+        lambda x: any_visible(x, x < -50),
+        lambda x: torch.ones_like(x[:, 0]),
+        X,
+    ),
+    "row hidden at a large size": (
+        lambda x: any_visible(x, torch.ones_like(x).bool().tril(-20)),
+        lambda x: torch.ones_like(x[:, 0]),
+        X,
+    ),
+}
+
+# False too, but the difference lies in what a trace cannot follow.
+UNTRACEABLE = {
+    "caught int()": (with_fallback(lambda n: int(n) == 77), lambda x: x, X),
+    "caught look-up": (with_fallback(lambda n: n in {77}), lambda x: x, X),
+    "caught shift": (with_fallback(lambda n: n >> 7), lambda x: x, X),
+    "is_same_size": (lambda x: -x if x.is_same_size(torch.ones(9, 9)) else x, lambda x: x, X),
+    "wraps around": (lambda m: (m.byte() - 1).long(), lambda m: m.long() - 1, MASK),
+    "count in 8 bits": (
+        lambda m: (m.char() @ m.char().T).long(),
+        lambda m: m * 1 @ (m.T * 1),
+        MASK,
+    ),
+    "power of any base": (lambda x, y: x**y > 0, lambda x, y: x.exp() > 0, XY),
+    "copy at a fixed size": (write_to_a_copy, lambda x: x + 1, {"x": "400 400"}),
+    "strides at a fixed size": (lambda x: x * x.T.is_contiguous(), lambda x: x, {"x": "9000 9000"}),
 }
 
 
@@ -134,6 +190,11 @@ def test_the_condition_is_stated(name):
 def test_a_false_claim_is_refuted(name):
     verdict = verify(*FALSE[name], time_limit=60)
     assert verdict.status == "refuted", verdict
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_what_a_trace_cannot_follow_is_not_proved(name):
+    assert not verify(*UNTRACEABLE[name])
 
 
 @pytest.mark.parametrize("name", list(FALSE)[:16])
@@ -178,6 +239,9 @@ def test_constants_are_read_exactly_and_reported():
 def test_casts_are_listed():
     verdict = verify(lambda x: x.bfloat16().double(), lambda x: x, X)
     assert verdict.conditions == ("rounding to bf16 is ignored",)
+    counted = verify(lambda x: x.bool().sum().half(), lambda x: x.bool().sum(), X)
+    assert counted.conditions == ("rounding to f16 is ignored",)
+    assert verify(lambda x: x.int(), torch.trunc, X).conditions == ("i32 does not overflow",)
 
 
 def test_rounding_error_refutes_nothing():

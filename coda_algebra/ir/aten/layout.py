@@ -226,11 +226,7 @@ def _flip(x: Node, dims: Sequence[int]) -> Node:
 def _full(shape: Sequence[Size], value: Any, dtype: torch.dtype | None = None) -> Node:
     inferred = b.const(value).dtype
     dtype = dtype or (torch.get_default_dtype() if inferred.is_floating_point else inferred)
-    return c.full(shape, value if dtype.is_floating_point else _integral(value, dtype), dtype)
-
-
-def _integral(value: Any, dtype: torch.dtype) -> Any:
-    return bool(value) if dtype == torch.bool else int(value) if isinstance(value, float) else value
+    return c.full(shape, value, dtype)
 
 
 def _register_fills(name: str, value: float) -> None:

@@ -87,8 +87,15 @@ def _pow(x: Operand, exponent: Operand) -> Node:
         return b.pow(x, exponent)
     base = b.as_node(x)
     if base.op != "const" or not base.attrs[0] > 0:
-        raise Unsupported("a power needs a constant exponent or a positive constant base")
-    return b.exp(mul(exponent, b.log(b.cast(base, widened(b.as_node(exponent)).dtype))))
+        raise Unsupported(
+            "a power needs a constant exponent or a base that is known to be positive"
+        )
+    return power_of_positive(b.cast(base, widened(b.as_node(exponent)).dtype), exponent)
+
+
+def power_of_positive(base: Node, exponent: Operand) -> Node:
+    """`exp(exponent * log(base))`."""
+    return b.exp(mul(exponent, b.log(base)))
 
 
 @translates("clamp clip")

@@ -54,6 +54,11 @@ def _in_float32(function: Reduce) -> Reduce:
     return wide
 
 
+def reversed_order(x: Node) -> Node:
+    """Values whose maximum lies where the minimum of `x` does. It is its own inverse."""
+    return b.logical_not(x) if x.dtype == torch.bool else -x
+
+
 def _any(x: Node, axes: tuple[int, ...]) -> Node:
     return b.gt(b.sum(b.cast(x, torch.bool), axes), 0)
 
@@ -61,7 +66,9 @@ def _any(x: Node, axes: tuple[int, ...]) -> Node:
 total = translates("sum")(_reduction(b.sum))
 mean = translates("mean")(_reduction(_in_float32(c.mean)))
 translates("amax max.default")(_reduction(b.max))
-translates("amin min.default")(_reduction(lambda x, axes: -b.max(-x, axes)))
+translates("amin min.default")(
+    _reduction(lambda x, axes: reversed_order(b.max(reversed_order(x), axes)))
+)
 translates("logsumexp special_logsumexp")(_reduction(_in_float32(c.logsumexp)))
 translates("any")(_reduction(_any))
 translates("all")(_reduction(lambda x, axes: b.logical_not(_any(b.logical_not(x), axes))))
@@ -76,8 +83,8 @@ def max_and_position(x: Node, dim: int, keepdim: bool = False) -> tuple[Node, No
 
 @translates("min.dim")
 def _min_and_position(x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
-    top, position = max_and_position(-x, dim, keepdim)
-    return -top, position
+    top, position = max_and_position(reversed_order(x), dim, keepdim)
+    return reversed_order(top), position
 
 
 @translates("var_mean")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from coda_algebra.ir.constants import exact
 from coda_algebra.ir.graph import substitute
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.shape_rules import with_size
-from coda_algebra.ir.sizes import Size
+from coda_algebra.ir.sizes import ShapeError, Size, as_size, at_most, whole_quotient
 
 
 def extended(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -48,7 +49,7 @@ def _argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     return reductions.max_and_position(x, dim, keepdim)[1]
 
 
-extended("argmin")(lambda x, *args: _argmax(-x, *args))
+extended("argmin")(lambda x, *args: _argmax(reductions.reversed_order(x), *args))
 
 
 @extended("floor")
@@ -203,36 +204,47 @@ def _block_diag(blocks: Sequence[Node]) -> Node:
     return b.cat(list(rows), 0)
 
 
-def _per_channel(y: Node, weight: Node | None, bias: Node | None) -> Node:
-    y = y if weight is None else y * reductions.by_class(weight, y)
-    return y if bias is None else y + reductions.by_class(bias, y)
+@extended("unfold")
+def _unfold(x: Node, dim: int, width: Size, step: Size) -> Node:
+    axis = b.axis_of(x, dim)
+    if not at_most(width, x.shape[axis]):
+        raise ShapeError(f"a window of {width} does not fit axis {dim} of {x}")
+    count = as_size(whole_quotient(as_size(x.shape[axis] - width), step) + 1)
+    index = c.positions(count, axis, x.rank + 1) * step + c.positions(width, -1, x.rank + 1)
+    return b.gather(c.unsqueeze(x, -1), index, axis)
 
 
-@extended("group_norm")
-def _group_norm(
-    x: Node,
-    groups: int,
-    weight: Node | None = None,
-    bias: Node | None = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> Node:
-    grouped = b.reshape(x, (x.shape[0], groups, -1))
-    normalized = FUSIBLE["layer_norm"](grouped, grouped.shape[-1:], eps=eps)
-    return _per_channel(b.reshape(normalized, x.shape), weight, bias)
+@extended("unfold_backward")
+def _unfold_backward(grad: Node, shape: Sequence[Size], *window: Any) -> Node:
+    return _pullback(lambda x: _unfold(x, *window), grad, c.full(shape, 0, grad.dtype))[0]
+
+
+@extended("addbmm")
+def _addbmm(bias: Node, x: Node, y: Node, beta: Any = 1, alpha: Any = 1) -> Node:
+    scaled = reductions.total(x @ y, 0) * alpha
+    return scaled if beta == 0 else add(scaled, bias * beta)
 
 
 @extended("batch_norm")
 def _batch_norm(
-    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+    x: Node,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = True,
 ) -> Node:
     if training and mean is not None:
         raise Unsupported("batch_norm in training mode updates its running statistics")
     if training:
         axes = [axis for axis in range(x.rank) if axis != 1]
         variance, mean = FUSIBLE["var_mean"](x, axes, False)
-    centred = x - reductions.by_class(mean, x)
-    return _per_channel(centred * c.rsqrt(reductions.by_class(variance, x) + rest[1]), weight, bias)
+    y = (x - reductions.by_class(mean, x)) * c.rsqrt(reductions.by_class(variance, x) + eps)
+    y = y if weight is None else y * reductions.by_class(weight, x)
+    return y if bias is None else y + reductions.by_class(bias, x)
 
 
 def _huber(x: Node, y: Node, reduction: int = 1, delta: Any = 1.0) -> Node:
@@ -244,6 +256,9 @@ def _huber(x: Node, y: Node, reduction: int = 1, delta: Any = 1.0) -> Node:
 _RARER: dict[str, Callable[..., Any]] = {
     "huber_loss": _huber,
     "isnan": lambda x: b.ne(x, x),
+    "isposinf": lambda x: b.eq(x, math.inf),
+    "isneginf": lambda x: b.eq(x, -math.inf),
+    "isinf": lambda x: b.logical_or(b.eq(x, math.inf), b.eq(x, -math.inf)),
     "celu": lambda x, alpha=1.0: FUSIBLE["elu"](x, alpha, 1, 1 / exact(alpha)),
     "softshrink": lambda x, limit=0.5: c.relu(x - limit) - c.relu(-x - limit),
     "hardshrink": lambda x, limit=0.5: b.where(b.le(b.abs(x), limit), 0, x),

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,23 +13,9 @@ from torch import Tensor
 
 from coda_algebra.ir import build
 from coda_algebra.ir.aten import Unsupported
+from coda_algebra.ir.tracing.complex_pairs import Complex, polar
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
-
-_LAYOUT_METHODS = frozenset(
-    [
-        "view",
-        "reshape",
-        "unsqueeze",
-        "squeeze",
-        "expand",
-        "flatten",
-        "unflatten",
-        "transpose",
-        "permute",
-        "contiguous",
-    ]
-)
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
@@ -60,6 +46,8 @@ def _attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal and attn_mask is not None:
+        raise Unsupported("attention with both attn_mask and is_causal, on which backends differ")
     if is_causal:
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
         return scores.masked_fill(hidden, -math.inf).softmax(-1) @ value
@@ -71,55 +59,53 @@ def _attention(
     return weights / total.masked_fill(total == 0, 1) @ value
 
 
-@dataclass(frozen=True)
-class Complex:
-    """A complex tensor as two real ones, with as much of the interface as rotations use."""
-
-    real: Any
-    imag: Any
-
-    @staticmethod
-    def of(value: Any) -> Complex:
-        if isinstance(value, Tensor):
-            return Complex(value, 0)
-        return value if isinstance(value, Complex) else Complex(value.real, value.imag)
-
-    def __add__(self, other: Any) -> Complex:
-        other = Complex.of(other)
-        return Complex(self.real + other.real, self.imag + other.imag)
-
-    def __mul__(self, other: Any) -> Complex:
-        c, d = Complex.of(other).real, Complex.of(other).imag
-        return Complex(self.real * c - self.imag * d, self.real * d + self.imag * c)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def conj(self) -> Complex:
-        return Complex(self.real, -self.imag)
-
-    def exp(self) -> Complex:
-        return _polar(self.real.exp(), self.imag)
-
-    def __getitem__(self, index: Any) -> Complex:
-        return Complex(self.real[index], self.imag[index])
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "ndim", "size", "dim"):
-            return getattr(self.real, name)
-        if name not in _LAYOUT_METHODS:
-            raise Unsupported(f"{name} of a complex tensor has no stated meaning in the verifier")
-        return lambda *args: Complex(*(getattr(x, name)(*args) for x in (self.real, self.imag)))
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.view_as_real:
-            return torch.stack([args[0].real, args[0].imag], -1)
-        name = {"mul": "__mul__", "add": "__add__"}.get(func.__name__, func.__name__)
-        return getattr(Complex.of(args[0]), name)(*args[1:], **kwargs or {})
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    grouped = input.unflatten(1, (num_groups, -1)).flatten(2)
+    y = F.layer_norm(grouped, grouped.shape[-1:], eps=eps).reshape(input.shape).movedim(1, -1)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).movedim(-1, 1)
 
 
-def _polar(size: Tensor, angle: Tensor) -> Complex:
-    return Complex(size * angle.cos(), size * angle.sin())
+def _conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Any:
+    if isinstance(padding, str):
+        return NotImplemented
+    stride, padding, dilation = (
+        n[0] if isinstance(n, Sequence) else n for n in (stride, padding, dilation)
+    )
+    span = (weight.size(-1) - 1) * dilation + 1
+    windows = F.pad(input, (padding, padding)).unfold(-1, span, stride)[..., ::dilation]
+    grouped = windows.unflatten(-3, (groups, -1)), weight.unflatten(0, (groups, -1))
+    y = torch.einsum("...gclk,gock->...gol", *grouped).flatten(-3, -2)
+    return y if bias is None else y + bias.unsqueeze(-1)
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+def _linspace(
+    start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **options: Any
+) -> Any:
+    if options.get("requires_grad") or (dtype is not None and not dtype.is_floating_point):
+        return NotImplemented
+    share = torch.arange(steps, dtype=dtype or torch.get_default_dtype()) / torch.sym_max(
+        steps - 1, 1
+    )
+    return share * end + (1 - share) * start
 
 
 def _times(x: Tensor, y: Any) -> Any:
@@ -131,8 +117,13 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.as_tensor: _tensor,
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: _attention,
+    F.group_norm: _group_norm,
+    F.conv1d: _conv1d,
+    torch.cdist: _cdist,
+    torch.linspace: _linspace,
+    torch.linalg.multi_dot: lambda tensors: functools.reduce(torch.matmul, tensors),
     torch.complex: lambda real, imag: Complex(*torch.broadcast_tensors(real, imag)),
-    torch.polar: _polar,
+    torch.polar: polar,
     torch.view_as_complex: lambda pairs: Complex(*pairs.unbind(-1)),
     torch.Tensor.mul: _times,
 }

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -29,6 +29,7 @@ from coda_algebra.ir.sizes import (
     at_most,
     whole_quotient,
 )
+from coda_algebra.ir.tracing.refusals import may_refuse
 from coda_algebra.ir.tracing.source import is_users
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -68,6 +69,11 @@ def _answer(gap: Size, equality: bool, generic: bool) -> bool | None:
     return _answer(as_size(gap.xreplace({s: s + 1 for s in gap.free_symbols})), False, False)
 
 
+@may_refuse
+def _without_meaning(name: str, *operands: Any) -> Any:
+    raise Unsupported(f"{name} of a size has no stated meaning in the verifier")
+
+
 class _Symbolic:
     """What PyTorch requires of the `node` of a SymInt, SymFloat or SymBool."""
 
@@ -86,7 +92,16 @@ class _Symbolic:
     def is_nested_int(self) -> bool:
         return False
 
-    has_hint = is_constant = is_nested_int
+    def has_hint(self) -> bool:
+        return False
+
+    def is_constant(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in sym_node.magic_methods and name != "round":
+            raise AttributeError(name)
+        return functools.partial(_without_meaning, name)
 
     def wrap_int(self, value: int) -> Number:
         return Number(value, int)
@@ -102,6 +117,7 @@ class _Symbolic:
 
 
 def _binary(function: Callable[..., Any], kind: type | None = None) -> Callable[..., Number]:
+    @may_refuse
     def method(self: Number, other: Number) -> Number:
         result = kind or (float if float in (self.kind, other.kind) else int)
         if result is float:
@@ -138,6 +154,7 @@ def _gap(high: Size, low: Size, margin: int) -> Size:
     return high - low - margin
 
 
+@may_refuse
 def _decide(gap: Size, equality: bool, generic: bool) -> bool:
     answer = _answer(gap, equality, generic)
     if answer is not None:
@@ -147,6 +164,7 @@ def _decide(gap: Size, equality: bool, generic: bool) -> bool:
     raise SizeBranch(f"a branch on whether {gap} {'==' if equality else '>='} 0", gap)
 
 
+@may_refuse
 def _real_sign(gap: sympy.Expr, strict: bool) -> bool:
     answer = sympy.sympify(gap).is_positive if strict else sympy.sympify(gap).is_nonnegative
     if answer is None:
@@ -183,12 +201,24 @@ class Number(_Symbolic):
     def sym_min(self, other: Number) -> Number:
         return self._ordered(other)[0]
 
+    @may_refuse
     def _ordered(self, other: Number) -> tuple[Number, Number]:
         swap = always_at_most(other.expr, self.expr) or not at_most(self.expr, other.expr)
         return (other, self) if swap else (self, other)
 
     def neg(self) -> Number:
         return Number(-self.expr, self.kind)
+
+    @may_refuse
+    def floor(self) -> Number:
+        top, bottom = sympy.fraction(sympy.together(self.expr))
+        if not all(part.is_integer and part.is_polynomial() for part in (top, bottom)):
+            raise Unsupported(f"rounding {self.expr}, which is not a ratio of sizes")
+        top, bottom = (top, bottom) if at_most(1, bottom) else (-top, -bottom)
+        return Number(whole_quotient(as_size(top), as_size(bottom)), int)
+
+    def ceil(self) -> Number:
+        return self.neg().floor().neg()
 
     def sym_float(self) -> Number:
         return Number(sympy.sympify(self.expr), float)
@@ -216,6 +246,7 @@ class Number(_Symbolic):
     def maybe_as_int(self) -> int | None:
         return self.expr if isinstance(self.expr, int) else None
 
+    @may_refuse
     def guard_int(self, *where: Any) -> Any:
         if getattr(self.expr, "free_symbols", None):
             raise Unsupported(
@@ -264,6 +295,15 @@ class Truth(_Symbolic):
         return "<a condition on sizes>"
 
     str = _graph_repr
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two tensors' shapes are equal. Raises SizeBranch if that depends on the sizes."""
+    if len(first) != len(second):
+        return False
+    gaps = (a - b for a, b in zip(first, second, strict=True))
+    sizes = (from_torch(gap) if isinstance(gap, torch.SymInt) else gap for gap in gaps)
+    return all(_decide(size, equality=True, generic=False) for size in sizes)
 
 
 def to_torch(size: Size) -> Any:

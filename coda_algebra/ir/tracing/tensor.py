@@ -24,6 +24,8 @@ class Storage:
     """The current value of a tensor and all its views."""
 
     node: Node
+    may_be_copied: bool = False
+    """Whether a view was made by `reshape` or the like, which copies at some strides."""
 
 
 class Traced(torch.Tensor):

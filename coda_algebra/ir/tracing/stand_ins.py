@@ -1,0 +1,61 @@
+"""Stand-ins for the Python functions that would not treat a symbolic size as the integer it is."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+
+from coda_algebra.ir.tracing.source import is_users
+from coda_algebra.ir.tracing.symbolic import SYMBOLIC, Number, from_torch
+from coda_algebra.ir.tracing.tensor import Traced
+
+_LEN, _HASH = builtins.len, torch.SymInt.__hash__
+_MATH = {"sqrt": math.sqrt, "log": math.log}
+
+
+def _called_by_user() -> bool:
+    return is_users(sys._getframe(2))
+
+
+def _math(name: str, x: Any, *rest: Any) -> Any:
+    if isinstance(x, SYMBOLIC) and not rest:
+        return torch.SymFloat(Number(getattr(sympy, name)(from_torch(x)), float))
+    return _MATH[name](x, *rest)
+
+
+def _len(x: Any, /) -> Any:
+    return x.shape[0] if type(x) is Traced and _called_by_user() and x.ndim else _LEN(x)
+
+
+def _hash(size: torch.SymInt) -> int:
+    is_key = isinstance(size.node, Number) and _called_by_user()
+    return hash(int(size)) if is_key else _HASH(size)
+
+
+def _attribute(size: torch.SymInt, name: str) -> Any:
+    """`isinstance(size, int)` asks for `__class__`, and must be true as it is at real sizes."""
+    if name == "__class__" and isinstance(size.node, Number) and _called_by_user():
+        return int
+    return object.__getattribute__(size, name)
+
+
+@contextlib.contextmanager
+def sizes_as_integers() -> Iterator[None]:
+    """Put the stand-ins in place, for the whole process."""
+    functions: dict[str, Any] = {name: functools.partial(_math, name) for name in _MATH}
+    methods: dict[str, Any] = {"__hash__": _hash, "__getattribute__": _attribute}
+    with (
+        mock.patch.multiple(math, **functions),
+        mock.patch.multiple(torch.SymInt, **methods),
+        mock.patch.object(builtins, "len", _len),
+    ):
+        yield
