@@ -3,14 +3,12 @@
 import pytest
 import torch
 
-
-def has_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+from coda_algebra.runtime.gpu import is_hopper
 
 
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
-    if marked and not has_hopper():
+    if marked and not (torch.cuda.is_available() and is_hopper(torch.device("cuda"))):
         for item in marked:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU (H100 or H200)"))
 

@@ -13,14 +13,17 @@ import torch
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device import kernel, operands
 from coda_algebra.lower.device.operands import (
+    Cell,
     ColumnPartials,
     Columns,
+    Guard,
     Index,
     Number,
     RowPartials,
     Rows,
     Scalar,
 )
+from coda_algebra.runtime import gpu
 
 
 def _groups(x, size):
@@ -65,6 +68,7 @@ VOCABULARY |= {
     "rounded": lambda x, dtype: x.to({"bf16": torch.bfloat16, "f16": torch.float16}[dtype]).float(),
     "pick": lambda x, start, stop, of: _groups(x, of)[..., start:stop].flatten(1),
     "join": _join,
+    "put": lambda column, x: torch.cat(torch.broadcast_tensors(column, torch.as_tensor(x)), 1),
     "fold": lambda how, x, of: _groups(x, of).sum(2) if how == "sum" else _groups(x, of).amax(2),
     "spread": lambda x, over: x.repeat_interleave(over, 1),
     "widen": lambda x, columns: torch.as_tensor(x).reshape(-1, 1).expand(-1, columns),
@@ -84,6 +88,8 @@ class Kernel(kernel.Kernel):
         names = [*self.buffers, *(number.buffer for number in self.numbers)]
         self.given, self.rows = dict(zip(names, arguments, strict=True)), rows
         assert all(self.given[name].ndim == 2 for name in self.buffers)
+        if self.guard and self.given[operands.ATTEMPT.buffer] > self.given[self.guard.flag.buffer]:
+            return
         for segment in self.segments:
             products = [
                 sum(
@@ -132,10 +138,20 @@ class Kernel(kernel.Kernel):
         if isinstance(x, Rows):
             buffer[:] = pieces[0]
             return
+        if isinstance(x, Cell):
+            column, value = pieces[0].chunk(2, 1)
+            buffer[:] = torch.where(torch.arange(x.width) == column, value, buffer)
+            return
         if isinstance(x, Columns):  # one thread holds a column, however wide a constant is
             pieces = [piece[:, : x.chunk] for piece in pieces]
         assert all(piece.shape[1] == x.chunk for piece in pieces)
         value = torch.cat(pieces, 1)[:, : x.width]
+        if isinstance(x, Guard):
+            top = value.amax(1, keepdim=True)
+            low = top - self.given[x.estimate.buffer] > x.margin
+            buffer[low] = top[low]
+            self.given[x.flag.buffer] |= low.any()
+            return
         if isinstance(x, RowPartials):
             parts = self.tiling.parts(segment)
             for i, part in enumerate(value.tensor_split(parts, 1), x.first):
@@ -157,7 +173,7 @@ def executors(schedule):
     scope["cute"] = SimpleNamespace(jit=lambda function: function)
     exec(source, scope)
 
-    def run(name, tensors, sizes):
-        return scope[name](*tensors, *(sizes[x] for x in lowering.symbols(schedule)))
+    def run(entry, tensors, sizes):
+        return entry.call(entry.function, tensors, [sizes[x] for x in lowering.symbols(schedule)])
 
-    return tuple(functools.partial(run, name) for name in lowering.function_names(0, 1))
+    return [functools.partial(run, x) for x in gpu.entries(SimpleNamespace(**scope))]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from coda_algebra.ir import Node, topological
+from coda_algebra.ir import Node, build, topological
 
 Kind = Literal["gemm", "merge", "rows", "torch"]
 VIEWS = ("reshape", "permute", "slice", "expand")
+GUARD_MARGIN = 50
+"""How far a row's maximum may exceed its estimate. exp(50) is about the root of float32's range."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class Step:
         """The nodes that the step computes, operands first."""
         given = set(self.inputs)
         return [node for node in topological(self.outputs, stop=given) if node not in given]
+
+    @property
+    def guards(self) -> list[Node]:
+        """The outputs that a GEMM's epilogue uses before it has seen the whole row.
+
+        It tries their estimates, and runs again if any turns out to be too low.
+        """
+        found = ((node, guarded(node)) for node in self.outputs if self.kind == "gemm")
+        return [node for node, guard in found if guard and guard.estimate in self.inputs]
 
     @property
     def partials(self) -> list[Node]:
@@ -101,6 +112,27 @@ def running_max(node: Node) -> Node | None:
     top = top.inputs[0] if top.op == "detach" else top
     paired = top.op == "max" and top.inputs[0] is shifted.inputs[0] and is_row_statistic(top)
     return top if paired else None
+
+
+class Guard(NamedTuple):
+    """An estimate of each row's maximum, which gives way to the maximum if it is far too low."""
+
+    values: Node
+    estimate: Node
+
+    @property
+    def node(self) -> Node:
+        top = build.max(self.values, 1)
+        return build.where(build.lt(GUARD_MARGIN, top - self.estimate), top, self.estimate)
+
+
+def guarded(node: Node) -> Guard | None:
+    """The guard that the node is, if it is one."""
+    if node.op != "where" or node.rank != 2 or node.inputs[1].op != "max":
+        return None
+    _, top, estimate = node.inputs
+    guard = Guard(top.inputs[0], estimate)
+    return guard if estimate.shape == top.shape and guard.node is node else None
 
 
 def viewed(node: Node, stored: Container[Node] = ()) -> Node:

@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 import torch
 
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import GUARD_MARGIN
 from coda_algebra.lower import tiling as tilings
 from coda_algebra.lower.device import operands as op
 from coda_algebra.lower.expressions import VOCABULARY, function_source, varies
 from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Block, Matrix, storage
 from coda_algebra.lower.naming import Namespace
-from coda_algebra.lower.segments import Body, Group, Partials, Sink, Stored, Target
+from coda_algebra.lower.segments import Body, Group, Partials, Sink, Target
 
 
 class InLoop(NamedTuple):
     """What a kernel inside a loop must know."""
 
+    rows: int
     sums: Container[Node]  # outputs that are added up over the chunks
     live: Matrix | None  # the count of live rows, if the loop has put them first
 
@@ -31,9 +33,9 @@ class Declaration:
     """A kernel, and what the host must pass to it."""
 
     body: Body
-    stored: Stored
     wish: Callable[[Node], str | None]
     loop: InLoop | None = None
+    rank: int = 0  # of its tiling, in the cost model's list
     buffers: dict[Matrix | Target, str] = field(default_factory=dict)
     numbers: dict[Node, str] = field(default_factory=dict)
     segments: list[op.Segment] = field(default_factory=list)
@@ -41,7 +43,8 @@ class Declaration:
 
     def __post_init__(self) -> None:
         self.names = Namespace(VOCABULARY)
-        self.choice = tilings.choose(self.body)
+        self.choices = tilings.ranked(self.body)
+        self.choice = self.choices[self.rank]
         groups = list(zip(self.body.groups, self.choice.chunks, strict=True))
         self._first: dict[Sink, int] = {}
         for group, chunk in groups:
@@ -54,7 +57,13 @@ class Declaration:
         live = self.loop and self.body.domain != "columns" and self.loop.live
         wanted = live or any(map(self.adds, self.buffers))
         self.chunk = op.Chunk(self._buffer(live) if live else "") if wanted else None
-        self.source("checked")
+
+    @property
+    def partials(self) -> dict[Node, Partials]:
+        """The step's outputs that the kernel leaves as partials."""
+        over_rows = (x for x in self.buffers if isinstance(x, Target) and x.how == "columns")
+        of_rows = {node: self.reduction(total)[1] for node, total in self.body.totals.items()}
+        return of_rows | {target.node: Partials("columns") for target in over_rows}
 
     def adds(self, key: Matrix | Target) -> bool:
         """Whether the kernel itself adds its chunk's share into a loop's total."""
@@ -76,6 +85,7 @@ class Declaration:
     def _buffer(self, key: Matrix | Target) -> str:
         if key not in self.buffers:
             wish = self._wish(key.node) if key.node.op == "total" else self.wish(key.node)
+            wish = "again" if isinstance(key, Target) and key.how == "flag" else wish
             self.buffers[key] = self.names.fresh(wish or ("x" if isinstance(key, Matrix) else "y"))
         return self.buffers[key]
 
@@ -135,7 +145,7 @@ class Declaration:
         name, dtype, held = (
             self._buffer(matrix),
             storage(matrix.node.dtype),
-            self.stored.get(matrix.node),
+            self.body.stored.get(matrix.node),
         )
         if held and not dtype.endswith(("16", "32")) and held.how != "columns":
             raise Refused("it reads integer partials")
@@ -165,9 +175,16 @@ class Declaration:
                 return op.Columns(name, dtype, **span)
             case "columns":
                 return op.ColumnPartials(name, "f32", **span)
+            case "cell":
+                return op.Cell(name, dtype, target.source.columns)
         if width(sink.value) == 1:
             raise Refused("it reduces a row that has a piece of one column")
         del span["column"]
+        if target.how == "guard":
+            estimate = op.Rows(self._buffer(target.source), "f32")
+            flag = op.Scalar(self._buffer(target._replace(how="flag")), "i32")
+            return op.Guard(name, estimate, GUARD_MARGIN, flag, **span)
+        assert target.how != "flag"
         return op.RowPartials(name, target.how, self.parts[target], self._first[sink], **span)
 
     def source(self, name: str) -> str:

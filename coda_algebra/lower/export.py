@@ -13,6 +13,7 @@ from coda_algebra.ir.steps import Pass, Step
 from coda_algebra.lower.host import Host
 from coda_algebra.lower.module import RESERVED, definitions, function_names, symbols
 from coda_algebra.lower.naming import Namespace
+from coda_algebra.lower.scope import Scope
 
 _LIBRARY = [
     "operands", "ptx", "values", "arguments", "staging", "partials", "strip", "gemm", "streaming",
@@ -61,8 +62,9 @@ _BACKWARD = """
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx, *cotangents):
+        given = [*ctx.saved_tensors, *(cotangents[i] for i in {seeded})]
         with torch.autocast("cuda", enabled=False):
-            found = {backward}(*ctx.saved_tensors, *(cotangents[i] for i in {seeded}), *ctx.sizes)
+            found = {backward}(given, *ctx.sizes)
         gradients = dict(zip({receivers}, found))
         return tuple(map(gradients.get, range(ctx.count)))"""
 
@@ -121,8 +123,8 @@ def _function(schedule: Any, name: str, titles: tuple[str, str]) -> str:
     if schedule.checks:
         indices, limits = zip(*schedule.checks, strict=True)
         work = Pass(inputs, (Step("torch", inputs, indices),), indices)
-        host = Host(Namespace(RESERVED), schedule.names, symbols(schedule), lambda *_: "")
-        text = host.function(f"_indices_of_{name}", work, [], 0) + "\n\n\n"
+        host = Host(Scope(Namespace(RESERVED), schedule.names, symbols(schedule)), lambda *_: "")
+        text = host.forward(f"_indices_of_{name}", work) + "\n\n\n"
         checks = _CHECK.format(indices=f"_indices_of_{name}", limits=list(limits))
     text += _FUNCTION.format(
         name=name,

@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from coda_algebra.ir import Node
-from coda_algebra.lower.flat import Refused, width
+from coda_algebra.lower.flat import width
 from coda_algebra.lower.naming import Namespace
 
 SPELLINGS = {
@@ -25,8 +25,9 @@ SPELLINGS = {
 
 VOCABULARY = sorted(
     {*SPELLINGS.values(), "sqrt", "rsqrt", "real", "integer", "inf", "power"}
-    | {"pick", "join", "fold", "spread", "widen", "rounded"}
+    | {"pick", "join", "fold", "spread", "widen", "rounded", "put"}
 )
+_WRITTEN_OUT = ("add", "mul", "neg", "pow", "cast", "detach")
 _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(5)
 _INLINE = 44  # characters of a subexpression that is used once
 
@@ -37,6 +38,11 @@ class _Text(NamedTuple):
 
     def at(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+def has_spelling(op: str) -> bool:
+    """Whether generated functions can say an elementwise primitive."""
+    return op in SPELLINGS or op in _WRITTEN_OUT
 
 
 def varies(node: Node) -> bool:
@@ -117,8 +123,8 @@ def _render(node: Node, texts: Mapping[Node, _Text], chunk: Callable[[Node], int
             return _Text(f'fold("{node.attrs[0]}", {operands[0].text}, of={node.attrs[1]})')
         case "spread":
             return call("spread", f"over={node.attrs[0]}")
+        case "put":
+            return call("put")
         case "widen":
             return call("widen", str(chunk(node)))
-    if node.op not in SPELLINGS:
-        raise Refused(f"`{node.op}` has no CuTeDSL spelling")
     return call(SPELLINGS[node.op])

@@ -2,7 +2,8 @@
 
 Flat nodes have the shape `(tall, width)`, where `tall` says whether the value differs from row to
 row. Besides elementwise ops and `rounded`, there are leaves (`load`, `index`, `product`, `const`),
-the moves `pick`, `join`, `fold`, `spread` and `widen`, and `total`, which reduces a whole row.
+the moves `pick`, `join`, `fold`, `spread` and `widen`; `total`, which reduces a whole row; and
+`put`, which pairs a value per row with the column where it goes.
 """
 
 from __future__ import annotations
@@ -139,7 +140,7 @@ def repeat(x: Node, times: int) -> Node:
 
 
 def is_elementwise_flat(node: Node) -> bool:
-    moves = ("pick", "join", "fold", "spread", "widen", "total", *LEAVES)
+    moves = ("pick", "join", "fold", "spread", "widen", "total", "put", *LEAVES)
     return node.op not in (*moves, "const")
 
 

@@ -11,9 +11,10 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
-from coda_algebra.ir.steps import Step
+from coda_algebra.ir.steps import Step, guarded
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
+from coda_algebra.lower.expressions import has_spelling
 from coda_algebra.lower.flat import Refused
 
 
@@ -80,6 +81,7 @@ class Flattener:
 
     def __init__(self, step: Step, stored: Container[Node]) -> None:
         self.inputs, self.stored, self.rounded = set(step.inputs), stored, step.rounded
+        self.speculated = step.guards  # the kernel tries each with its estimate first
         self.rows: Size = 1
         self.origins: dict[Node, Node] = {}  # flat node -> the IR node that it first stood for
         self._done: dict[tuple[Node, int], Node] = {}
@@ -106,6 +108,8 @@ class Flattener:
             return self._load(node, lead)
         if node in self.inputs:
             self.inputs.add(node.inputs[0])
+        if (guard := guarded(node)) and node in self.speculated:
+            return self(guard.estimate)
         dtype, columns = _held_as(node.dtype), node.shape[lead:]
         match node.op:
             case "const":
@@ -131,6 +135,8 @@ class Flattener:
                 return self(node.inputs[0], lead)
         if not ir.is_elementwise(node.op):
             raise Refused(f"the kernels have no `{node.op}` of this kind")
+        if not has_spelling(node.op):
+            raise Refused(f"`{node.op}` has no CuTeDSL spelling")
         operands = [self._broadcast(x, columns, lead) for x in node.inputs]
         if node.op == "detach" or (node.op == "cast" and operands[0].dtype == dtype):
             return operands[0]

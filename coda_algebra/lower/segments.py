@@ -14,7 +14,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
-from coda_algebra.ir.steps import Step
+from coda_algebra.ir.steps import Step, guarded
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
@@ -38,8 +38,11 @@ class Target(NamedTuple):
     """A buffer that the kernel fills. `node` is a step's output, or a flat `total`."""
 
     node: Node
-    how: Literal["tile", "rows", "vector", "columns", "sum", "max", "sumexp"]
+    how: Literal[
+        "tile", "rows", "vector", "columns", "sum", "max", "sumexp", "cell", "guard", "flag"
+    ]
     value: Node
+    source: Any = None  # the `Matrix` that a "cell" or a "guard" starts as a copy of
 
 
 class Sink(NamedTuple):
@@ -75,9 +78,11 @@ class Body:
     groups: list[Group]
     totals: Mapping[Node, Node]  # the step's outputs that are row reductions -> their flat nodes
     origins: Mapping[Node, Node]
+    stored: Stored  # what it reads
+    chunk: int | None  # the rows in a turn of the loop that it is in
 
 
-def analyse(step: Step, stored: Stored) -> Body:
+def analyse(step: Step, stored: Stored, chunk: int | None) -> Body:
     """Raises `Refused` if no kernel computes the step."""
     if len(step.body) > MAX_NODES:
         raise Refused(f"it has more than {MAX_NODES} operations")
@@ -104,11 +109,13 @@ def analyse(step: Step, stored: Stored) -> Body:
             targets.append(Target(node, node.attrs[0], node.inputs[0]))
     groups = [_group(sinks, domain) for sinks in _grouped(_sinks(targets), domain)]
     groups.sort(key=lambda group: group.level)
-    return Body(domain, flatten.rows, groups, totals, flatten.origins)
+    return Body(domain, flatten.rows, groups, totals, flatten.origins, stored, chunk)
 
 
 def _target(node: Node, flatten: Flattener) -> Target:
     storage(node.dtype)
+    if (guard := guarded(node)) and node in flatten.speculated:
+        return Target(node, "guard", flatten(guard.values), flatten(guard.estimate).attrs[0])
     inner, summed = node, False
     while inner not in flatten.inputs and not summed and inner.op in ("cast", "reshape", "sum"):
         summed = inner.op == "sum" and inner.attrs[0][0] == 0
@@ -122,7 +129,21 @@ def _target(node: Node, flatten: Flattener) -> Target:
             return Target(node, "columns", value)
     value = flatten(node, int(node.rank > 1))
     value = value.inputs[0] if value.op == "rounded" and node in flatten.rounded else value
-    return Target(node, "tile" if width(value) > 1 else "rows", value)
+    return _cell(node, value) or Target(node, "tile" if width(value) > 1 else "rows", value)
+
+
+def _cell(node: Node, value: Node) -> Target | None:
+    """A stored matrix with one column of each row replaced need not be read or written whole."""
+    if value.op != "where" or value.inputs[0].op != "eq":
+        return None
+    (positions, column), (_, replacement, whole) = value.inputs[0].inputs, value.inputs
+    if (positions.op, whole.op) != ("index", "load") or width(column) * width(replacement) > 1:
+        return None
+    matrix = whole.attrs[0]
+    same = (matrix.node.shape, matrix.node.dtype) == (node.shape, node.dtype)
+    if not same or any(x.attrs[1:] != (0, 0) for x in (positions, whole)) or not tall(column):
+        return None
+    return Target(node, "cell", flat.make("put", [column, replacement], (), 1, value.dtype), matrix)
 
 
 def _sinks(targets: Sequence[Target]) -> list[Sink]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -27,6 +27,12 @@ class Statements:
         self.add(f"{name} = {expression}")
         return name
 
+    def unpack(self, names: Sequence[str], source: str) -> None:
+        """Move a list's items into variables."""
+        self.assigned += names
+        self.add(f"[{', '.join(names)}] = {source}")
+        self.add(f"{source}.clear()")
+
     @contextmanager
     def loop(self, header: str) -> Iterator[None]:
         """Nothing that is assigned inside may be used afterwards."""
@@ -36,13 +42,13 @@ class Statements:
         self.lines, self.assigned = outer
         self.add(f"{header}\n{body}")
 
-    def text(self, kept: Container[str] = ()) -> str:
+    def text(self) -> str:
         """The statements, indented once."""
         last = {name: i for i, line in enumerate(self.lines) for name in _mentions(line)}
         lines = []
         for i, line in enumerate(self.lines):
             lines += line.split("\n")
-            dead = [name for name in self.assigned if last[name] == i and name not in kept]
+            dead = [name for name in self.assigned if last[name] == i]
             if dead and not line.startswith("return "):
                 lines.append(f"del {', '.join(dead)}")
         return "\n".join(f"    {line}" for line in lines)

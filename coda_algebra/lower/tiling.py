@@ -11,7 +11,9 @@ import numpy
 
 from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.device.operands import (
+    BAND,
     DEPTH,
+    MANY_PARTS,
     SHARED_BYTES,
     STRIP,
     ColumnTiling,
@@ -25,7 +27,7 @@ from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
-_CHUNK = 2048  # rows in a turn of a loop
+_GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
 _PAIRS = 66  # of multiprocessors
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 
@@ -38,27 +40,39 @@ class Choice(NamedTuple):
     box_bytes: int
 
 
-def choose(body: Body) -> Choice:
+def ranked(body: Body) -> list[Choice]:
+    """The tilings that can run the kernel, from the cheapest on."""
     if body.domain == "columns":
-        return Choice(ColumnTiling(), [1] * len(body.groups), 0)
+        return [Choice(ColumnTiling(), [1] * len(body.groups), 0)]
     if body.domain == "rows":
-        return _for_rows(body)
-    options = list(gemm_choices(body))
+        return [_for_rows(body)]
+    options = list(_gemm_choices(body))
     if not options:
         raise Refused("no tile holds whole groups of its columns")
-    return min(options, key=lambda choice: _cost(body, choice))
+    return sorted(options, key=lambda choice: _cost(body, choice))
 
 
 def beats_cublas(body: Body) -> bool:
-    """Whether a GEMM without an epilogue is better off as a generated kernel.
+    """Whether a GEMM without an epilogue fills the GPU. If not, cuBLAS may split its depth."""
+    columns = body.groups[0].width
+    return statistics.fmean(filled(rows, columns) for rows in _row_counts(body)) > 0.92
 
-    One that sums over the tokens is not: it has few tiles, and cuBLAS can split its depth.
-    """
-    tiling, (group,) = choose(body).tiling, body.groups
-    assert isinstance(tiling, GemmTiling)
-    across = -(-group.width // tiling.columns)
-    filled = _busy(body, tiling, across) * group.width / (across * tiling.columns)
-    return filled > 0.92 and not chain(group)[0].transposed
+
+def filled(rows: int, columns: int) -> float:
+    """The share of the GPU that a GEMM with a result of this size can keep busy."""
+    bands, area = -(-rows // BAND), rows * columns / BAND
+    return max(area / (tile * _rounded_up(bands * -(-columns // tile))) for tile in _GOOD_TILES)
+
+
+def _rounded_up(pairs: int) -> int:
+    """Pairs of tiles, in whole waves."""
+    return _PAIRS * -(-pairs // _PAIRS)
+
+
+def _row_counts(body: Body) -> Sequence[int]:
+    if isinstance(body.rows, int):
+        return [body.rows]
+    return [body.chunk] if body.chunk else _TYPICAL_TOKENS
 
 
 def _traffic(group: Group) -> tuple[float, float]:
@@ -86,10 +100,16 @@ def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:
     return [math.ceil(max(column)) for column in zip(*counts, strict=True)]
 
 
+def _most_parts(body: Body) -> int:
+    return max((held.parts for held in body.stored.values() if held), default=0)
+
+
 def _for_rows(body: Body) -> Choice:
     chunks = [g.unit * max(1, 64 // g.unit) if g.width > 1 else 1 for g in body.groups]
     longest = max(-(-g.width // chunk) for g, chunk in zip(body.groups, chunks, strict=True))
-    if any(group.level for group in body.groups):  # a row's reduction must stay in one block
+    if longest == 1 and _most_parts(body) > MANY_PARTS:
+        warps, blocks = 16, 1  # they share the merging
+    elif any(group.level for group in body.groups):  # a row's reduction must stay in one block
         warps, blocks = min(longest, 8 if longest > 64 else 4), 1
     else:
         reduces = any(
@@ -110,15 +130,12 @@ def chain(group: Group) -> list[Block]:
     return list(chains.pop())
 
 
-def _depth(group: Group) -> int:
+def _depth(body: Body, group: Group) -> int:
     inner = [left.rows if left.transposed else left.columns for left in chain(group)]
-    return sum(
-        n if isinstance(n, int) else _CHUNK if n == ROWS else _TYPICAL_TOKENS[1] for n in inner
-    )
+    return sum(n if isinstance(n, int) else body.chunk or _TYPICAL_TOKENS[1] for n in inner)
 
 
-def gemm_choices(body: Body) -> Iterator[Choice]:
-    """Every tiling that can run the kernel."""
+def _gemm_choices(body: Body) -> Iterator[Choice]:
     pairs = [pair for g in body.groups for node in g.products for pair in node.attrs[0]]
     forms = {(a.transposed, b.transposed, a.matrix.node.dtype) for a, b in pairs}
     if len(forms) > 1:
@@ -146,11 +163,10 @@ def gemm_choices(body: Body) -> Iterator[Choice]:
                 yield Choice(tiling, chunks, _BOX_BYTES)
 
 
-def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
+def _busy(body: Body, tiles_across: int) -> float:
     """The share of the GPU's waves that is filled, at typical row counts if they vary."""
-    counts = [body.rows] if isinstance(body.rows, int) else _TYPICAL_TOKENS
-    pairs = [-(-rows // (2 * tiling.rows)) * tiles_across for rows in counts]
-    return statistics.fmean(n / (_PAIRS * -(-n // _PAIRS)) for n in pairs)
+    pairs = [-(-rows // BAND) * tiles_across for rows in _row_counts(body)]
+    return statistics.fmean(n / _rounded_up(n) for n in pairs)
 
 
 def _cost(body: Body, choice: Choice) -> float:
@@ -175,7 +191,7 @@ def _cost(body: Body, choice: Choice) -> float:
         running = sum(sink.target.how == "sumexp" for sink in group.sinks)
         epilogue = (45 * (loaded + added) + 40 * stored + 8 * work + 260 * running) / accumulators
         epilogue *= (1 + 0.1 * cramped) * max(1, 32 / chunk)
-        time = rate * _depth(group)
+        time = rate * _depth(body, group)
         if tiling.pingpong:
             spilled = max(0, tiling.columns + chunk * (loaded / 4 + 0.25) + work - 232)
             time = max(time * (1 + 0.01 * spilled), 2 * epilogue) + 0.45 * epilogue
@@ -183,4 +199,4 @@ def _cost(body: Body, choice: Choice) -> float:
             time += 0.85 * (70 + epilogue) + 0.03 * time * (group.width <= 1024)
         across = -(-group.width * accumulators // tiling.columns)
         total, tiles = total + across * tiling.columns * time, tiles + across
-    return total / _busy(body, tiling, tiles) ** 0.7
+    return total / _busy(body, tiles) ** 0.7

@@ -1,64 +1,76 @@
-"""IR nodes as PyTorch source, for views and for the steps that have no kernel."""
+"""Host code for the steps that PyTorch runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import torch
 
-from coda_algebra.ir import Node, Size
-from coda_algebra.lower.expressions import literal, varies
-
-_FUNCTIONS = {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
-_OPERATORS = {"add": "+", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "matmul": "@"}
-
-
-def takes_number(node: Node, position: int) -> bool:
-    """Whether the operand is a constant that can stay a Python number, and so unrounded."""
-    constants = [x.op == "const" for x in node.inputs]
-    return position == 1 and node.op in _OPERATORS and constants == [False, True]
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Step
+from coda_algebra.lower import spelling
+from coda_algebra.lower.scope import Scope
 
 
-def number(node: Node, size: Callable[[Size], str]) -> str:
-    """A constant as a Python expression."""
-    return f"({size(node.attrs[0])})" if varies(node) else f"({literal(node.attrs[0], node.dtype)})"
+def bare_product(step: Step) -> Node | None:
+    """The step's one matmul, if it computes nothing else, so that cuBLAS can run it."""
+    if step.kind != "gemm" or len(step.outputs) != 1:
+        return None
+    (node,) = step.outputs
+    while node.op == "cast" and node.dtype.is_floating_point and node not in step.inputs:
+        node = node.inputs[0]
+    bare = node.op == "matmul" and node.rank == 2 and set(node.inputs) <= set(step.inputs)
+    return node if bare else None
 
 
-def shape_text(shape: Sequence[Size], size: Callable[[Size], str]) -> str:
-    """A shape as a Python tuple."""
-    return f"({', '.join(map(size, shape))}{',' * (len(shape) == 1)})"
+def write_product(scope: Scope, node: Node, product: Node) -> None:
+    """`node` is `product`, perhaps in another dtype."""
+    operands, turn = ", ".join(map(scope.value, product.inputs)), scope.turn
+    if node in turn.sums:
+        total = scope.values[node] = turn.sums.pop(node)
+        scope.code.add(f"{total} = product({operands}, {total})")
+    elif node.dtype != product.inputs[0].dtype:
+        scope.values[node] = scope.assign(node, f"product({operands}).to({node.dtype})")
+    else:
+        place = f", out={turn.places.pop(node)}" if node in turn.places else ""
+        scope.values[node] = scope.assign(node, f"torch.mm({operands}{place})")
 
 
-def expression(node: Node, operands: Sequence[str], dtype: str, size: Callable[[Size], str]) -> str:
-    """`node`, of type `dtype`, from its operands' names. `device` must be in scope."""
-    shape = shape_text(node.shape, size)
-    x = operands[0] if operands else ""
-    match node.op:
-        case "const":
-            return f"torch.full((), {number(node, size)}, dtype={dtype}, device=device)"
-        case "iota":
-            return f"torch.arange({size(node.shape[0])}, device=device)"
-        case "cast":
-            return f"{x}.to({dtype})"
-        case "detach":
-            return x
-        case "pow":
-            power = node.attrs[0]
-            return f"{x} ** {int(power) if power.denominator == 1 else float(power)}"
-        case "sum" | "max":
-            return f"{x}.{'sum' if node.op == 'sum' else 'amax'}({node.attrs[0]}, keepdim=True)"
-        case "reshape" | "expand":
-            return f"{x}.{node.op}({shape})"
-        case "permute":
-            return f"{x}.T" if node.attrs[0] == (1, 0) else f"{x}.permute({node.attrs[0]})"
-        case "slice":
-            axis, start, stop, step = node.attrs
-            steps = f":{size(step)}" if step != 1 else ""
-            return f"{x}[{':, ' * axis}{size(start)}:{size(stop)}{steps}]"
-        case "cat":
-            return f"torch.cat([{', '.join(operands)}], {node.attrs[0]})"
-        case "gather":
-            axis = node.attrs[0]
-            whole = ", ".join("-1" if i == axis else size(n) for i, n in enumerate(node.shape))
-            return f"{x}.expand({whole}).gather({axis}, {operands[1]}.long().expand({shape}))"
-    if node.op in _OPERATORS:
-        return f"{x} {_OPERATORS[node.op]} {operands[1]}"
-    return f"torch.{_FUNCTIONS.get(node.op, node.op)}({', '.join(operands)})"
+def write_ops(scope: Scope, step: Step, widened: bool) -> None:
+    """With `widened`, it computes in float32 and rounds at the end, as its kernel would."""
+    texts: dict[Node, str] = {}
+
+    def dtype(node: Node) -> torch.dtype:
+        wide = widened and node.dtype.is_floating_point
+        return torch.promote_types(node.dtype, torch.float32) if wide else node.dtype
+
+    def loaded(node: Node) -> str:
+        if node.op == "const":
+            return spelling.expression(node, [], str(dtype(node)), scope.size)
+        if dtype(node) == node.dtype:
+            return scope.value(node)
+        return scope.value(node).removesuffix(f".to({node.dtype})") + f".to({dtype(node)})"
+
+    def operand(node: Node) -> str:
+        if node not in texts:
+            texts[node] = scope.assign(node, loaded(node))
+        return texts[node]
+
+    given = set(step.inputs)
+    for node in ir.topological(step.outputs, stop=given):
+        if node in given or node.op == "const":
+            continue
+        if widened and node.op == "matmul" and node.rank == 2 and given >= set(node.inputs):
+            text = f"product({', '.join(map(scope.value, node.inputs))})"
+        else:
+            operands = [
+                spelling.number(x, scope.size) if spelling.takes_number(node, i) else operand(x)
+                for i, x in enumerate(node.inputs)
+            ]
+            text = spelling.expression(node, operands, str(dtype(node)), scope.size)
+        if widened and node in step.rounded:
+            text = f"({text}).to({node.dtype}).to({dtype(node)})"
+        texts[node] = scope.assign(node, text)
+    for node in step.outputs:
+        scope.values[node] = name = operand(node)
+        if dtype(node) != node.dtype and node not in scope.turn.sums:
+            scope.code.add(f"{name} = {name}.to({node.dtype})")

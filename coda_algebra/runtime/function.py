@@ -22,12 +22,11 @@ from coda_algebra.runtime.reference import Executor
 _NOTHING = contextlib.nullcontext()
 
 
-def executors(schedule: Schedule, device: torch.device) -> tuple[Executor, Executor | None]:
-    """Return what runs the forward and the backward on a device."""
+def executors(schedule: Schedule, device: torch.device) -> list[Executor]:
+    """Return what runs the forward on a device, and the backward if there is one."""
     if gpu.is_hopper(device):
-        return gpu.executors(schedule)
-    backward = reference.executor(schedule.backward) if schedule.backward else None
-    return reference.executor(schedule.forward), backward
+        return gpu.executors(schedule, device)
+    return [reference.executor(x) for x in (schedule.forward, schedule.backward) if x]
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,8 +52,9 @@ class Bound:
         self.placed = next((i for i, node in enumerate(graph.inputs) if node.rank), 0)
         self.inert = [i for i in range(self.count) if i not in schedule.seeded]
         self.fresh_views = [
-            node.op in VIEWS and viewed(node) not in graph.inputs
-            for node in schedule.forward.outputs[: self.count]
+            i
+            for i, node in enumerate(schedule.forward.outputs[: self.count])
+            if node.op in VIEWS and viewed(node) not in graph.inputs
         ]
 
     def __call__(self, *tensors: Tensor, sizes: Sizes | None = None) -> tuple[Tensor, ...]:
@@ -116,22 +116,25 @@ class Bound:
         """Return the outputs, the values to save, and the device."""
         device = tensors[self.placed].device if tensors else torch.get_default_device()
         with _without_autocast():
-            results = self.executors(device)[0](tensors, sizes)
+            results = self.executors(device)[0](list(tensors), sizes)
         # Autograd forbids writing in place to a view that a custom function returns.
-        outputs = [y.detach() if view else y for y, view in zip(results, self.fresh_views)]  # noqa: B905
+        outputs = results[: self.count]
+        for i in self.fresh_views:
+            outputs[i] = outputs[i].detach() if outputs[i]._is_view() else outputs[i]
         return outputs, results[self.count :], device
 
     def backward(
         self,
-        saved: Sequence[Tensor],
+        given: list[Tensor],
         cotangents: Sequence[Tensor | None],
         sizes: Sizes,
         device: torch.device,
     ) -> list[Tensor | None]:
-        """Return each input's gradient. As in eager, it is None if only unused outputs need it."""
-        schedule, run = self.schedule, self.executors(device)[1]
-        assert run is not None
-        graph, given, unused = schedule.region.graph, [], False
+        """Return each input's gradient. As in eager, it is None if only unused outputs need it.
+
+        `given` holds the saved values, and is used up.
+        """
+        schedule, graph, unused = self.schedule, self.schedule.region.graph, False
         for i in schedule.seeded:
             if (cotangent := cotangents[i]) is None:
                 shape = [ir.size_value(size, sizes) for size in graph.outputs[i].shape]
@@ -139,7 +142,7 @@ class Bound:
                 unused = True
             given.append(cotangent)
         with _without_autocast():
-            results = list(run([*saved, *given], sizes))
+            results = self.executors(device)[1](given, sizes)
         for k, first, same in self.repeats:
             results[k] = results[first] if same else results[k].clone()
         gradients: list[Tensor | None] = [None] * len(graph.inputs)
@@ -162,7 +165,8 @@ class _Region(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         for i in bound.inert:
             outputs[i] = outputs[i].detach()  # it may be the same tensor as another output
-        ctx.mark_non_differentiable(*(outputs[i] for i in bound.inert))
+        if bound.inert:
+            ctx.mark_non_differentiable(*(outputs[i] for i in bound.inert))
         return tuple(outputs)
 
     @staticmethod
@@ -173,5 +177,6 @@ class _Region(torch.autograd.Function):
                 "a fused region has no second derivative, so its backward cannot run with "
                 "create_graph=True; call the uncompiled function or module for that"
             )
-        bound, sizes, device = ctx.call
-        return None, None, *bound.backward(ctx.saved_tensors, cotangents, sizes, device)
+        (bound, sizes, device), saved = ctx.call, list(ctx.saved_tensors)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        return None, None, *bound.backward(saved, cotangents, sizes, device)

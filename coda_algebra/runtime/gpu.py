@@ -7,19 +7,22 @@ import hashlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from coda_algebra.ir import Sizes
+from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device.build import build, cache_folder
 from coda_algebra.lower.device.kernel import counts
 from coda_algebra.runtime.reference import Executor
+from coda_algebra.runtime.replay import Replayed
 
-__all__ = ["counts", "executors", "imported", "is_hopper"]
+__all__ = ["counts", "entries", "executors", "imported", "is_hopper"]
 
 
 def is_hopper(device: torch.device) -> bool:
@@ -48,17 +51,33 @@ def imported(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def executors(schedule: lowering.Schedule) -> tuple[Executor, Executor | None]:
-    """The schedule's forward and backward."""
-    module, symbols = imported(lowering.source([schedule])), lowering.symbols(schedule)
-    forward, backward = (getattr(module, name, None) for name in lowering.function_names(0, 1))
-    return functools.partial(_run, forward, symbols), backward and functools.partial(
-        _run, backward, symbols
-    )
+class Entry(NamedTuple):
+    """A generated function, and how to call one like it on a list of tensors and one of sizes."""
+
+    function: Callable[..., list[Tensor]]
+    call: Callable[..., list[Tensor]]
+
+
+def entries(module: Any) -> list[Entry]:
+    """A module's forward, and its backward if it has one."""
+    forward, backward = lowering.function_names(0, 1)
+    found = [Entry(getattr(module, forward), lambda f, tensors, sizes: f(*tensors, *sizes))]
+    if hasattr(module, backward):
+        found.append(Entry(getattr(module, backward), lambda f, tensors, sizes: f(tensors, *sizes)))
+    return found
+
+
+def executors(
+    schedule: lowering.Schedule, device: torch.device, ranks: Mapping[Step, int] | None = None
+) -> list[Executor]:
+    """The schedule's forward, and its backward if it has one."""
+    module, symbols = imported(lowering.source([schedule], ranks)), lowering.symbols(schedule)
+    index = torch.cuda._get_device_index(device, optional=True)
+    return [functools.partial(_run, Replayed(*x), symbols, index) for x in entries(module)]
 
 
 def _run(
-    function: Any, symbols: Sequence[Any], tensors: Sequence[Tensor], sizes: Mapping[Any, int]
-) -> Sequence[Tensor]:
-    with torch.cuda._DeviceGuard(max(tensor.get_device() for tensor in tensors)):
-        return function(*tensors, *[sizes[symbol] for symbol in symbols])  # type: ignore[no-any-return]
+    work: Replayed, symbols: Sequence[Any], device: int, tensors: list[Tensor], sizes: Sizes
+) -> list[Tensor]:
+    with torch.cuda._DeviceGuard(device):
+        return work(tensors, [sizes[symbol] for symbol in symbols], device)

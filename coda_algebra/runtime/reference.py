@@ -27,7 +27,9 @@ from coda_algebra.ir.steps import (
 
 TILE = 128
 
-Executor = Callable[[Sequence[Tensor], Sizes], Sequence[Tensor]]
+Executor = Callable[[list[Tensor], Sizes], list[Tensor]]
+"""Runs a pass. It may empty the list of inputs, to free each of them as early as it can."""
+
 Memory = MutableMapping[Node, Tensor]
 
 
@@ -38,7 +40,7 @@ def executor(pass_: Pass, tile: int = TILE) -> Executor:
     partials |= {x for x in pass_.inputs if x.op in ("sum", "max")}
     run_steps = _sequence(pass_.steps, pass_.inputs, pass_.outputs, partials, tile)
 
-    def run(tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+    def run(tensors: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         memory = dict(zip(pass_.inputs, tensors, strict=True))
         device = max((x.device for x in tensors), key=lambda d: d.type != "cpu", default=None)
         run_steps(memory, _Context(sizes, device))

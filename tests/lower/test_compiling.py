@@ -9,7 +9,7 @@ from kernel_cases import CASES, residual_norm_swiglu
 
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device import build
-from coda_algebra.lower.expressions import SPELLINGS, VOCABULARY
+from coda_algebra.lower.expressions import VOCABULARY, has_spelling
 from coda_algebra.runtime import gpu
 
 pytest.importorskip("cutlass", reason="needs the gpu extra")
@@ -41,8 +41,7 @@ def test_the_vocabulary_covers_every_elementwise_primitive():
     from coda_algebra import ir
     from coda_algebra.lower.device import values
 
-    operators = {"add", "mul", "neg", "pow", "cast", "detach"}
-    assert set(filter(ir.is_elementwise, ir.PRIMITIVES)) == set(SPELLINGS) | operators
+    assert all(map(has_spelling, filter(ir.is_elementwise, ir.PRIMITIVES)))
     assert all(hasattr(values, name) for name in VOCABULARY)
 
 

@@ -1,5 +1,6 @@
 import emulator
 import pytest
+import torch
 from kernel_cases import CASES, check
 
 from coda_algebra.lower import module as lowering
@@ -18,7 +19,7 @@ def test_generated_module_is_right_when_emulated(name, tokens):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_are_right_at_ragged_sizes(name):
     planned = CASES[name]()
-    run, _ = gpu.executors(planned)
+    (run,) = gpu.executors(planned, torch.device("cuda"))
     for tokens in (77, 1, 512, 20001):
         before = gpu.counts["launches"]
         check(planned, run, tokens, "cuda")

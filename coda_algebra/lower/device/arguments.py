@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from quack.copy_utils import get_tma_desc_addr
 
 from coda_algebra.lower.device.operands import (
+    ATTEMPT,
     BAND,
     FIRST_ROW,
     ITEM_BYTES,
@@ -41,11 +42,12 @@ _SWIZZLES = {
 
 
 class Buffer(NamedTuple):
-    """A matrix in global memory whose rows are `pitch` elements apart."""
+    """A matrix whose rows are `pitch` elements apart."""
 
     base: Register
     pitch: Register
     rows: Register
+    space: str = "global"
 
     def address(self, dtype: str, row: Register, column: Register) -> Register:
         return self.base + (self.pitch * Int64(row) + Int64(column)) * ITEM_BYTES[dtype]
@@ -69,7 +71,7 @@ def tiles_of(segments: Iterable[Segment]) -> list[Tile]:
 
 @dataclass
 class Arguments:
-    """`integers` holds the rows, the multiprocessors, three per buffer, then numbers' bits."""
+    """`integers` holds the multiprocessors, the rows, three per buffer, then numbers' bits."""
 
     rows: Register
     processors: Register
@@ -87,7 +89,7 @@ class Arguments:
             x.buffer: Int32(bits).bitcast(cutlass.Float32) if x.dtype == "f32" else bits
             for x, bits in zip(kernel.numbers, rest, strict=True)
         }
-        return cls(Int32(integers[0]), Int32(integers[1]), buffers, numbers)
+        return cls(Int32(integers[1]), Int32(integers[0]), buffers, numbers)
 
     def describe(self, segments: Sequence[Segment]) -> list[Any]:
         """On the host: one TMA atom for each tile."""
@@ -121,6 +123,12 @@ class Arguments:
                 rows=lesser(self.buffers[name].rows, limit)
             )
         self.rows = choose(limit > 0, self.rows, 0) if summed else lesser(self.rows, limit)
+
+    def skip_needless_attempt(self, kernel: Any) -> None:
+        """On the device, after the previous kernel: see `Guard`."""
+        if kernel.guard:
+            (flag,) = load("global", self.buffers[kernel.guard.flag.buffer].base, "i32")
+            self.rows = choose(Int32(self.numbers[ATTEMPT.buffer]) <= flag, self.rows, 0)
 
     def scalar(self, operand: Scalar | Number) -> Value:
         if isinstance(operand, Number):

@@ -152,7 +152,7 @@ def _compile(index: int) -> None:
     with FileLock(path.with_suffix(".lock")):
         if path.exists():
             return
-        count = 2 + 3 * len(kernel.buffers) + len(kernel.numbers)
+        count = kernel.pointer(len(kernel.buffers)) + len(kernel.numbers)
         program = _programs()[type(kernel.tiling)](kernel)
         type(program).kernel.set_name_prefix(path.stem[:13])
         arguments = tuple(Int64(0) for _ in range(count)), cute.runtime.make_fake_stream()

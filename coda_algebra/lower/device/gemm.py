@@ -120,6 +120,7 @@ class GemmProgram(GemmSm90):
         pipeline_init_wait(cluster_shape_mn=(_PAIR, 1))
         follow_previous_kernel()
         arguments.skip_dead_rows(self.declared)
+        arguments.skip_needless_attempt(self.declared)
         with when(index >= _MATH_WARPS):
             cute.arch.setmaxregister_decrease(self.num_regs_load)
             with when(index == _MATH_WARPS):

@@ -19,12 +19,14 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from coda_algebra.lower.device.operands import (
+    ATTEMPT,
     FIRST_ROW,
     ITEM_BYTES,
     STRIP,
     Chunk,
     Columns,
     Factor,
+    Guard,
     Index,
     Number,
     Segment,
@@ -118,7 +120,8 @@ class Kernel:
         )
         operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *chain(*s.right))]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
-        self.numbers += [FIRST_ROW] * (chunk is not None)
+        self.guard = next((x for x in operands if isinstance(x, Guard)), None)
+        self.numbers += [FIRST_ROW] * (chunk is not None) + [ATTEMPT] * (self.guard is not None)
         self.load: Callable[[], Callable[..., None]] | None = None  # set by `build`
         self._compiled: Callable[..., None] | None = None
         self._needs = [_needs([x for x in operands if x.buffer == name]) for name in self.buffers]
@@ -145,27 +148,38 @@ class Kernel:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, rows: int, *arguments: Any) -> None:
-        device = arguments[0].get_device()
-        integers, copies = [rows, _processors(device)], []
+        integers, matrices = self.integers(rows, arguments)
+        self.launch(integers, matrices[0].get_device())
+
+    def integers(self, rows: int, arguments: Sequence[Any]) -> tuple[list[int], list[Tensor]]:
+        """What a launch takes, and the matrices that it points to: copies, where it needs them."""
+        integers, matrices = [0, rows], []
         for matrix, (address_bits, pitch_bits, cyclic) in zip(arguments, self._needs, strict=False):
             if cyclic and matrix.shape[0] % STRIP and matrix.shape[0] < rows:
                 matrix = matrix.repeat(STRIP, 1)  # so that no box wraps around
-                copies.append(matrix)
-            address, (height, width) = matrix.data_ptr(), matrix.shape
-            pitch, step = matrix.stride()
+            (height, width), (pitch, step) = matrix.shape, matrix.stride()
             if (
-                address & address_bits
+                matrix.data_ptr() & address_bits
                 or (pitch_bits and (pitch & pitch_bits or pitch < width))
                 or (step != 1 and width != 1)
             ):
-                copies.append(padded(height, width, matrix.dtype, matrix.device).copy_(matrix))
-                address, pitch = copies[-1].data_ptr(), copies[-1].stride(0)
-            integers += (address, pitch, height)
-        for i, number in enumerate(self.numbers, len(self._needs)):
-            value, real = arguments[i], number.dtype == "f32"
+                matrix = padded(height, width, matrix.dtype, matrix.device).copy_(matrix)
+            integers += (matrix.data_ptr(), matrix.stride(0), height)
+            matrices.append(matrix)
+        for number, value in zip(self.numbers, arguments[len(matrices) :], strict=True):
+            real = number.dtype == "f32"
             integers.append(struct.unpack("i", struct.pack("f", value))[0] if real else int(value))
+        return integers, matrices
+
+    @staticmethod
+    def pointer(buffer: int) -> int:
+        """Which of the integers is a buffer's address."""
+        return 2 + 3 * buffer
+
+    def launch(self, integers: list[int], device: int) -> None:
         if self._compiled is None:
             assert self.load is not None, "call build() on the module first"
             self._compiled = self.load()
+        integers[0] = _processors(device)
         self._compiled(integers, torch._C._cuda_getCurrentRawStream(device))
         counts["launches"] += 1

@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 STRIP = 16  # rows in a chunk
 DEPTH = 64  # of one stage of the mainloop
-BAND = 256  # a loop that skips rows does so in multiples of this
+BAND = 256  # rows that a pair of blocks takes; a loop skips rows in multiples of this
+MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 ITEM_BYTES = {"bool": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 
@@ -94,6 +95,16 @@ class Number:
 
 
 FIRST_ROW = Number("first row", "i64")
+ATTEMPT = Number("attempt", "i32")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One element of each row of a matrix. The function gives it as `put(column, value)`."""
+
+    buffer: str
+    dtype: str
+    width: int
 
 
 @dataclass(frozen=True)
@@ -112,8 +123,25 @@ class RowPartials:
     run: int = 2
 
 
+@dataclass(frozen=True)
+class Guard:
+    """Checks an estimate of each row's maximum. The buffer starts as a copy of the estimate.
+
+    Where a row's maximum is more than `margin` above it, the buffer gets the maximum and `flag` is
+    set. The kernel's last argument counts its attempts: the second runs only if the flag is set.
+    """
+
+    buffer: str
+    estimate: Rows
+    margin: int
+    flag: Scalar
+    width: int
+    chunk: int
+    run: int = 2
+
+
 Read = Tile | Columns | Index | ColumnPartials | Rows | Scalar | Number | RowPartials
-Write = Tile | Columns | ColumnPartials | Rows | RowPartials
+Write = Tile | Columns | ColumnPartials | Rows | RowPartials | Cell | Guard
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cutlass import Float32
+from cutlass import Float32, Int64
 
 from coda_algebra.lower.device.arguments import Buffer
-from coda_algebra.lower.device.operands import RowPartials
+from coda_algebra.lower.device.operands import STRIP, RowPartials
 from coda_algebra.lower.device.ptx import Register, choose, lesser, load, loop, store, variables
+from coda_algebra.lower.device.staging import Warp
 from coda_algebra.lower.device.values import (
     COMBINE,
     NEUTRAL,
@@ -69,7 +71,7 @@ class Running:
         total, top = self.result()
         for i, value in enumerate([total] if top is None else [top, total]):
             address = buffer.address("f32", operand.first + part + i * operand.count, row)
-            store("global", address, "f32", [value], only)
+            store(buffer.space, address, "f32", [value], only)
 
 
 class Merge:
@@ -85,7 +87,8 @@ class Merge:
 
         def read(offset: int) -> list[Register]:
             rows = [lesser(part, count - 1) + offset for part in parts]
-            return [load("global", self.buffer.address("f32", r, self.row), "f32")[0] for r in rows]
+            addresses = [self.buffer.address("f32", r, self.row) for r in rows]
+            return [load(self.buffer.space, address, "f32")[0] for address in addresses]
 
         self.fetched = [parts, read(0), read(count) if self.operand.how == "sumexp" else []]
 
@@ -105,12 +108,47 @@ def start_merges(merges: Sequence[Merge]) -> None:
     """Latency is the cost here: few parts stay in flight, and many come in batches, all at once."""
     many = [merge for merge in merges if merge.operand.count > 4 * _HELD]
     if many:
-        most = max(merge.operand.count for merge in many)
-        each = min(-(-most // 4), max(4, _IN_FLIGHT // len(many)))
-        for first in loop(0, most, 4 * each):
-            for merge in many:
-                merge.fetch(first, each)
-            for merge in many:
-                merge.absorb()
+        _in_batches(many, 0, 1)
     for merge in (merge for merge in merges if merge not in many):
         merge.fetch(0, -(-merge.operand.count // 4))
+
+
+def _in_batches(merges: Sequence[Merge], warp: Register, warps: int) -> None:
+    """Absorb one warp's share of the parts."""
+    most = max(merge.operand.count for merge in merges)
+    each = min(-(-most // (4 * warps)), max(4, _IN_FLIGHT // len(merges)))
+    for first in loop(warp * 4 * each, most, warps * 4 * each):
+        for merge in merges:
+            merge.fetch(first, each)
+        for merge in merges:
+            merge.absorb()
+
+
+Condensed = Mapping[RowPartials, tuple[RowPartials, Buffer]]
+"""For partials in global memory, fewer in shared memory that merge to the same."""
+
+
+def condense(
+    operands: Sequence[RowPartials],
+    warp: Warp,
+    index: Register,
+    warps: int,
+    row: Register,
+    smem: Any,
+) -> Condensed:
+    """Each of a block's warps merges a share of 16 rows' parts into one. A barrier must follow."""
+    arguments, condensed = warp.arguments, {}
+    rows = [row + warp.line + 8 * r for r in range(2)]
+    inside = [lesser(x, arguments.rows - 1) for x in rows]
+    merges = {
+        x: [Merge(x, arguments.buffers[x.buffer], r, warp.quad) for r in inside] for x in operands
+    }
+    _in_batches([merge for pair in merges.values() for merge in pair], index, warps)
+    for operand, pair in merges.items():
+        start = Int64(smem.allocate_array(Float32, 2 * warps * STRIP).toint())
+        scratch = Buffer(start - Int64(row) * 4, Int64(STRIP), 2 * warps, "shared")
+        fewer = dataclasses.replace(operand, count=warps)
+        for merge, own in zip(pair, rows, strict=True):
+            merge.running.leave(fewer, scratch, index, own, warp.quad == 0)
+        condensed[operand] = fewer, scratch
+    return condensed

@@ -156,6 +156,13 @@ def store(
     asm(text, [], Boolean(only), address, *words)
 
 
+def raise_to(address: Register, value: Register) -> None:
+    """An atomic maximum of floats in global memory. The bits of negative ones order in reverse."""
+    bits = value.bitcast(Int32)
+    asm("@$0 red.global.max.s32 [$1], $2;", [], Boolean(bits >= 0), address, bits)
+    asm("@$0 red.global.min.u32 [$1], $2;", [], Boolean(bits < 0), address, bits)
+
+
 def prefetch(level: str, address: Register, only: Register = True) -> None:
     """Start bringing a line of global memory into the `L1` or `L2` cache."""
     asm(f"@$0 prefetch.global.{level} [$1];", [], Boolean(only), address)

@@ -10,7 +10,16 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from coda_algebra.lower.device.arguments import Arguments
-from coda_algebra.lower.device.operands import STRIP, ColumnPartials, Columns, Read, Segment
+from coda_algebra.lower.device.operands import (
+    MANY_PARTS,
+    STRIP,
+    ColumnPartials,
+    Columns,
+    Read,
+    RowPartials,
+    Segment,
+)
+from coda_algebra.lower.device.partials import Condensed, condense
 from coda_algebra.lower.device.ptx import (
     Register,
     choose,
@@ -71,21 +80,35 @@ class RowProgram(_Program):
         arguments.skip_dead_rows(self.declared)
         strip, block = divide(cute.arch.block_idx()[0], self.tiling.blocks)
         part = block * self.tiling.warps + index
-        for segment in self.segments:
-            if segment.after:
+        with when(strip * STRIP < arguments.rows):
+            condensed: Condensed = {}
+            if long := self._long_partials():
+                condensed = condense(long, warp, index, self.tiling.warps, strip * STRIP, smem)
                 cute.arch.sync_threads()
-            with when((part < self.tiling.parts(segment)) & (strip * STRIP < arguments.rows)):
-                self._sweep(warp, segment, strip * STRIP, part)
+            for segment in self.segments:
+                if segment.after:
+                    cute.arch.sync_threads()
+                with when(part < self.tiling.parts(segment)):
+                    self._sweep(warp, segment, strip * STRIP, part, condensed)
         warp.drain()
 
-    def _sweep(self, warp: Warp, segment: Segment, row: Register, part: Register) -> None:
+    def _long_partials(self) -> list[RowPartials]:
+        """Those from earlier kernels that one warp alone would take long to merge."""
+        own = {x.buffer for segment in self.segments for x in segment.writes}
+        reads = dict.fromkeys(x for segment in self.segments for x in segment.reads)
+        partials = (x for x in reads if isinstance(x, RowPartials) and x.buffer not in own)
+        return [x for x in partials if x.count > MANY_PARTS]
+
+    def _sweep(
+        self, warp: Warp, segment: Segment, row: Register, part: Register, condensed: Condensed
+    ) -> None:
         chunks, parts = -(-segment.width // segment.chunk), self.tiling.parts(segment)
 
         def route(start: Register) -> Any:
             return lambda ahead: Place(row, start + ahead * parts, start + ahead * parts < chunks)
 
         warp.prime(loaded_tiles(segment), route(part))
-        strip = Strip(warp, segment, row, overhang=False)
+        strip = Strip(warp, segment, row, overhang=False, condensed=condensed)
         strip.begin()
         for chunk in loop(part, chunks, parts):
             strip.step(route(chunk))

@@ -9,8 +9,10 @@ from cutlass import Float32, Int32
 from coda_algebra.lower.device.operands import (
     ITEM_BYTES,
     STRIP,
+    Cell,
     ColumnPartials,
     Columns,
+    Guard,
     Index,
     Number,
     Read,
@@ -21,7 +23,7 @@ from coda_algebra.lower.device.operands import (
     Span,
     Tile,
 )
-from coda_algebra.lower.device.partials import Merge, Running, start_merges
+from coda_algebra.lower.device.partials import Condensed, Merge, Running, start_merges
 from coda_algebra.lower.device.ptx import (
     Register,
     choose,
@@ -30,7 +32,9 @@ from coda_algebra.lower.device.ptx import (
     lesser,
     load,
     prefetch,
+    raise_to,
     store,
+    when,
 )
 from coda_algebra.lower.device.staging import Place, Route, Warp
 from coda_algebra.lower.device.values import Value, each
@@ -46,17 +50,23 @@ class Strip:
     With `overhang`, the warp may visit chunks that lie wholly past the segment's last column.
     """
 
-    def __init__(self, warp: Warp, segment: Segment, row: Register, overhang: bool) -> None:
+    def __init__(
+        self,
+        warp: Warp,
+        segment: Segment,
+        row: Register,
+        overhang: bool,
+        condensed: Condensed | None = None,
+    ) -> None:
         self.warp, self.segment, self.row, self.overhang = warp, segment, row, overhang
         self.buffers = warp.arguments.buffers
         self.rows = [row + warp.line + 8 * r for r in range(2)]
         self.live = [row < warp.arguments.rows for row in self.rows]
         inside = [lesser(row, warp.arguments.rows - 1) for row in self.rows]
-        self.merges = {
-            x: [Merge(x, self.buffers[x.buffer], row, warp.quad) for row in inside]
-            for x in segment.reads
-            if isinstance(x, RowPartials)
-        }
+        self.merges = {}
+        for x in (x for x in segment.reads if isinstance(x, RowPartials)):
+            source = (condensed or {}).get(x, (x, self.buffers[x.buffer]))
+            self.merges[x] = [Merge(*source, row, warp.quad) for row in inside]
         self.known: dict[Read, Value] = {
             x: self._rows(x, inside) if isinstance(x, Rows) else warp.arguments.scalar(x)
             for x in segment.reads
@@ -84,9 +94,9 @@ class Strip:
         for operand, pair in self.merges.items():
             self.known[operand] = Value([[merge.result()] for merge in pair])
         self.running = {
-            operand: [Running(operand.how), Running(operand.how)]
-            for operand in self.segment.writes
-            if isinstance(operand, RowPartials)
+            x: [Running(x.how if isinstance(x, RowPartials) else "max") for _ in self.rows]
+            for x in self.segment.writes
+            if isinstance(x, RowPartials | Guard)
         }
 
     def step(self, route: Route, accumulators: Sequence[Value] = ()) -> None:
@@ -105,24 +115,39 @@ class Strip:
             value = each(lambda x: x, result)
             if isinstance(target, Tile):
                 tiles[target] = value
-            elif isinstance(target, RowPartials):
+            elif isinstance(target, RowPartials | Guard):
                 self._reduce_rows(target, value, place)
             elif isinstance(target, ColumnPartials):
                 self._reduce_columns(target, value, place)
             else:
-                assert isinstance(target, Rows)
-                for r, row in enumerate(self.rows):
-                    address = self.buffers[target.buffer].address(target.dtype, row, target.column)
-                    only = self.live[r] & (self.warp.quad == 0) & (place.chunk == 0)
-                    store("global", address, target.dtype, value.row(r), only)
+                assert isinstance(target, Rows | Cell)
+                self._store_per_row(target, value, place)
         self.warp.send(tiles, place)
+
+    def _store_per_row(self, target: Rows | Cell, value: Value, place: Place) -> None:
+        for r, row in enumerate(self.rows):
+            only = self.live[r] & (self.warp.quad == 0) & (place.chunk == 0)
+            column = value.row(r)[0] if isinstance(target, Cell) else target.column
+            if isinstance(target, Cell):
+                only &= (column >= 0) & (column < target.width)
+            address = self.buffers[target.buffer].address(target.dtype, row, column)
+            store("global", address, target.dtype, value.row(r)[-1:], only)
 
     def finish(self, part: Register) -> None:
         """Leave the row reductions as the partials numbered `part`."""
         for operand, pair in self.running.items():
-            for running, row, live in zip(pair, self.rows, self.live, strict=True):
-                only = live & (self.warp.quad == 0)
-                running.leave(operand, self.buffers[operand.buffer], part, row, only)
+            for r, running in enumerate(pair):
+                only = self.live[r] & (self.warp.quad == 0)
+                if isinstance(operand, Guard):
+                    self._check(operand, running.result()[0], r, only)
+                else:
+                    running.leave(operand, self.buffers[operand.buffer], part, self.rows[r], only)
+
+    def _check(self, guard: Guard, top: Register, r: int, only: Register) -> None:
+        (estimate,) = self.known[guard.estimate].row(r)
+        with when(only & (top - estimate > guard.margin)):
+            raise_to(self.buffers[guard.buffer].address("f32", self.rows[r], 0), top)
+            store("global", self.buffers[guard.flag.buffer].base, "i32", [Int32(1)])
 
     @staticmethod
     def _repeated(operand: Read, value: Value) -> Value:
@@ -152,7 +177,7 @@ class Strip:
             registers += load("global", address, span.dtype, count)
         return Value([registers])
 
-    def _reduce_rows(self, target: RowPartials, value: Value, place: Place) -> None:
+    def _reduce_rows(self, target: RowPartials | Guard, value: Value, place: Place) -> None:
         first = place.chunk * target.chunk
         for r, running in enumerate(self.running[target]):
             registers = list(map(Float32, value.row(r)))

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from coda_algebra.lower.device.ptx import Register, asm, choose, exchange, pack, unpack
 
@@ -107,6 +107,13 @@ def _smaller(a: Register, b: Register) -> Register:
     return cute.arch.fmin(a, b, nan=True) if isinstance(a, Float32) else _select(a < b, a, b)
 
 
+def _same(a: Register, b: Register) -> Register:
+    """A column's number meets a 64-bit label in one instruction: the rest is done once a row."""
+    if isinstance(a, Int32) and isinstance(b, Int64):
+        return (a == Int32(b)) & (Int64(Int32(b)) == b)
+    return a == b
+
+
 def _tanh(x: Register) -> Register:
     # The tanh instruction is good to 11 bits only. Near 0 this form cancels, and a series holds.
     far = 1.0 - 2.0 * _special("rcp", _special("ex2", x * (2 * _LOG2_E)) + 1.0)
@@ -142,7 +149,7 @@ sigmoid = _lifted(lambda x: _special("rcp", _special("ex2", x * -_LOG2_E) + 1.0)
 erf, sin, cos = _lifted(cute.math.erf), _lifted(cute.math.sin), _lifted(cute.math.cos)
 absolute = _lifted(lambda x: larger(x, -x))
 maximum, minimum, where = _lifted(larger), _lifted(_smaller), _lifted(_select)
-less, at_most, equal = _lifted(operator.lt), _lifted(operator.le), _lifted(operator.eq)
+less, at_most, equal = _lifted(operator.lt), _lifted(operator.le), _lifted(_same)
 both, either = _lifted(operator.and_), _lifted(operator.or_)
 negation = _lifted(lambda x: x ^ Boolean(True))
 differs = _lifted(lambda a, b: (a == b) ^ Boolean(True))
@@ -168,6 +175,11 @@ def rounded(x: Value, dtype: str) -> Value:
 def widen(x: Any, columns: int) -> Value:
     """Repeat a value per row across a chunk of `columns` columns."""
     return Value([row * (columns // 4) for row in _value(x).rows])
+
+
+def put(column: Value, value: Any) -> Value:
+    """What a `Cell` takes: for each row, a column and the value for it."""
+    return Value([[*column.row(r), *_value(value).row(r)] for r in range(2)])
 
 
 def pick(x: Value, start: int, stop: int, *, of: int) -> Value:
