@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from pathlib import Path
 
 from coda_algebra.cli import console, files, targets
@@ -21,19 +20,19 @@ def _planned(settings: Settings) -> Plan:
 
 def shown(settings: Settings, page: Path | None, full: bool) -> Result:
     plan = _planned(settings)
-    verdict, steps = plan.verify(), plan.to_dict()
+    verdict = plan.verify()
     if page:
         console.progress("drawing")
         files.write(page, plan.html(settings.target))
-    proof = [str(verdict)]
-    if verdict and not full:
-        used = dict.fromkeys(x for rows in steps.values() for r in rows for x in r.get("rules", ()))
-        proof = textwrap.wrap(f"rules proved: {', '.join(used)}", 120) if used else []
-        proof += [verdict.headline]
-        proof += [f"provided that {'; '.join(verdict.conditions)}"] * bool(verdict.conditions)
-    text = plan.describe() if full else str(plan).replace("plan.describe() shows", "--full shows")
-    data = {**steps, "proof": verdict_data(verdict)}
-    return Result("\n".join([text, *proof]), data, verdict.status)
+    lines = [plan.describe() if full else plan.summary("--full")]
+    if full or not verdict:
+        lines.append(str(verdict))
+    else:
+        lines.append(verdict.headline)
+        if verdict.conditions:
+            lines.append(f"provided that {'; '.join(verdict.conditions)}")
+    data = {**plan.to_dict(), "proof": verdict_data(verdict)}
+    return Result("\n".join(lines), data, verdict.status)
 
 
 def lowered(settings: Settings, output: Path | None) -> Result:

@@ -1,78 +1,98 @@
-"""A step as formulas in the user's names, and the epilogue primitives that it is made of."""
+"""A schedule's steps as formulas in the user's names."""
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Step, running_max, unrolled, viewed
-from coda_algebra.planner.region import Schedule
+from coda_algebra.ir.steps import Step, viewed
+from coda_algebra.planner import Schedule
+from coda_algebra.report.names import steps_of, stored_names
 from coda_algebra.rules.matching import is_row_vector
 
-_UNSHOWN = ("reshape", "expand", "detach")
+_LONG_DECIMAL = re.compile(r"\d+\.\d{7,}(e-?\d+)?")
 
 
-def stored_names(schedule: Schedule) -> dict[Node, str]:
-    """A distinct name for every value that a schedule keeps in memory."""
-    passes = [p for p in (schedule.forward, schedule.backward) if p]
-    given = [x for p in passes for x in p.inputs if not x.inputs]
-    made = [x for p in passes for step in unrolled(p.steps) for x in step.outputs]
-    return ir.name_nodes([*given, *made], schedule.names)
-
-
-def _is_unshown(node: Node) -> bool:
+def is_shown(node: Node) -> bool:
+    """Whether a formula has the op. Roundings, broadcasts and reshapes are left out."""
     if node.op == "cast":
-        return node.dtype.is_floating_point and node.inputs[0].dtype.is_floating_point
+        return not (node.dtype.is_floating_point and node.inputs[0].dtype.is_floating_point)
     if node.op == "permute":  # of an input's heads and tokens, into rows
-        return node.rank > 2 and viewed(node).op == "input"
-    return node.op in _UNSHOWN
+        return node.rank <= 2 or viewed(node).op != "input"
+    return node.op not in ("reshape", "expand", "detach")
 
 
-def formulas(step: Step, stored: Mapping[Node, str], names: Mapping[Node, str]) -> list[str]:
-    """One line for each output, and for each value that is used twice.
+def formulas(schedule: Schedule) -> dict[Step, list[str]]:
+    """For each step, a line for each output, and for each value that the schedule uses twice."""
+    writer = _Writer(schedule)
+    return {step: list(writer.lines(step)) for step in steps_of(schedule)}
 
-    Roundings and broadcasts are left out, and so are reshapes until an op depends on one:
-    `groups(x, 64)` is `x` with its columns in groups of 64.
-    """
-    sources = {viewed(x, stored) for x in step.inputs}
+
+class _Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.stored, self.labels = stored_names(schedule), schedule.names
+        self.shown = {step: _shown(step, self.stored) for step in steps_of(schedule)}
+        results = [shown[x] for step, shown in self.shown.items() for x in step.outputs]
+        self.uses = _uses(results)
+        self.temporaries: dict[str, str] = {}  # by formula, so that all steps agree on a name
+
+    def lines(self, step: Step) -> Iterator[str]:
+        shown = self.shown[step]
+        labels = {shown[x]: self.labels[x] for x in reversed(shown) if x in self.labels}
+        outputs: dict[Node, list[Node]] = {}
+        for output in step.outputs:
+            outputs.setdefault(shown[output], []).append(output)
+        defined: dict[Node, str] = {}
+        for node in ir.topological(outputs):
+            if node in outputs:
+                names = [self.stored.get(x, "?") for x in outputs[node]]
+                note = "  (partials)" if outputs[node][0] in step.partials else ""
+                yield " = ".join([*names, _formula(node, defined)]) + note
+                defined[node] = names[0]
+            elif self.uses[node] > 1 and not _is_slight(node):
+                formula = _formula(node, defined)
+                defined[node] = self._temporary(node, formula, labels.get(node))
+                yield f"{defined[node]} = {formula}"
+
+    def _temporary(self, node: Node, formula: str, label: str | None) -> str:
+        """The user's name if it is free; or r0, r1, ... for a value per row; or u0, u1, ..."""
+        if formula not in self.temporaries:
+            taken = {*self.stored.values(), *self.temporaries.values()}
+            stem = "r" if is_row_vector(node) else "u"
+            numbered = (f"{stem}{i}" for i in itertools.count())
+            choices = itertools.chain([label] if label else [], numbered)
+            self.temporaries[formula] = next(name for name in choices if name not in taken)
+        return self.temporaries[formula]
+
+
+def _formula(node: Node, names: Mapping[Node, str]) -> str:
+    return _LONG_DECIMAL.sub(lambda number: f"{float(number[0]):.6g}", ir.formula(node, names))
+
+
+def _shown(step: Step, names: Mapping[Node, str]) -> dict[Node, Node]:
+    """For each node of a step, a node that prints as the reader should see it."""
+    sources = {viewed(x, names) for x in step.inputs}
     shown: dict[Node, Node] = {}
-    labels: dict[Node, str] = {}
     for node in ir.topological(step.outputs, stop=sources):
         if node in sources:
-            shown[node] = Node("input", (), (stored.get(node, "?"),), node.shape, node.dtype)
-        elif _is_unshown(node):
+            shown[node] = Node("input", (), (names.get(node, "?"),), node.shape, node.dtype)
+        elif not is_shown(node):
             shown[node] = shown[node.inputs[0]]
         else:
             operands = tuple(shown[x] for x in node.inputs)
             if not ir.is_elementwise(node.op):
                 operands = tuple(map(_regrouped, operands, node.inputs))
-            shown[node] = Node(node.op, operands, node.attrs, node.shape, node.dtype)
-        if node in names and node not in sources:
-            labels.setdefault(shown[node], names[node])
-    results: dict[Node, list[Node]] = {}
-    for output in step.outputs:
-        results.setdefault(shown[output], []).append(output)
-    order = ir.topological(results)
-    uses = Counter(x for node in order for x in node.inputs)
-    table: dict[Node, str] = {}
-    taken, lines = set(stored.values()), []
-    for node in order:
-        text = ir.formula(node, table)
-        if node in results:
-            notes = "  (partials)" * (results[node][0] in step.partials)
-            lines.append(" = ".join([*(stored.get(x, "?") for x in results[node]), text]) + notes)
-            table[node] = stored.get(results[node][0], "?")
-        elif uses[node] > 1 and node.inputs and node.op not in ("permute", "slice"):
-            fresh = (f"u{i}" for i in range(len(order)))
-            table[node] = next(x for x in (labels.get(node), *fresh) if x and x not in taken)
-            taken.add(table[node])
-            lines.append(f"{table[node]} = {text}")
-    return lines
+            shown[node] = _as_written(Node(node.op, operands, node.attrs, node.shape, node.dtype))
+    return shown
 
 
 def _regrouped(shown: Node, node: Node) -> Node:
+    """Bring back a reshape that an op depends on: `groups(x, 64)` has columns in groups of 64."""
     if shown.rank == node.rank:
         return shown
     if shown.op == "input" and node.rank == 2:
@@ -83,25 +103,38 @@ def _regrouped(shown: Node, node: Node) -> Node:
     return ir.opaque("flat", [shown], node.shape, node.dtype)
 
 
-def operations(step: Step) -> list[str]:
-    """The distinct ops that a step computes, in order."""
-    ops = [node.op for node in step.body if node.inputs and not _is_unshown(node)]
-    return list(dict.fromkeys(ops or [node.op for node in step.outputs]))
+def _as_written(node: Node) -> Node:
+    """`x / 768` for `x * (1/768)`, `1 - x` for `-x + 1`, and `x - a * b` for `x + -a * b`."""
+
+    def made(op: str, *operands: Node) -> Node:
+        return Node(op, operands, (), node.shape, node.dtype)
+
+    if node.op not in ("add", "mul"):
+        return node
+    left, right = node.inputs
+    if node.op == "mul" and right.op == "const":
+        factor = right.attrs[0]
+        if isinstance(factor, Fraction) and factor.numerator == 1 and factor.denominator > 2:
+            divisor = ir.const(factor.denominator)
+            return made("mul", left, Node("pow", (divisor,), (Fraction(-1),), (), node.dtype))
+    if node.op == "add" and left.op == "neg" and right.op != "neg":
+        return made("add", right, left)
+    if node.op == "add" and right.op == "mul" and right.inputs[0].op == "neg":
+        negated, other = right.inputs
+        return made("add", left, made("neg", made("mul", negated.inputs[0], other)))
+    return node
 
 
-def primitives(step: Step) -> list[str]:
-    """Which of the five kinds of epilogue primitive a kernel uses."""
-    body = [node for node in step.body if node.inputs and not _is_unshown(node)]
-    loaded = {x for node in step.body if node.op != "matmul" for x in node.inputs} & {*step.inputs}
-    moved = [*loaded, *(x for x in step.outputs if x not in step.partials)]
-    vectors = [x for x in moved if is_row_vector(x) or x.shape[:1] in ((), (1,))]
-    running = {x for node in step.outputs if (top := running_max(node)) for x in (node, top)}
-    reductions = [node for node in body if node.op in ("sum", "max")]
-    used = {
-        "maps": any(node.op != "matmul" and node not in reductions for node in body),
-        "vectors": bool(vectors),
-        "tiles": len(moved) > len(vectors),
-        "tile reductions": not running.issuperset(reductions),
-        "running state": bool(running),
-    }
-    return [name for name, flag in used.items() if flag]
+def _uses(results: list[Node]) -> Counter[Node]:
+    """How often each node would be written out, if all but the slight ones had names."""
+    uses: Counter[Node] = Counter()
+    for node in reversed(ir.topological(results)):
+        for operand in node.inputs:
+            uses[operand] += max(uses[node], 1) if _is_slight(node) else 1
+    return uses
+
+
+def _is_slight(node: Node) -> bool:
+    """Whether writing the node out is about as short as naming it."""
+    is_reciprocal = node.op == "pow" and node.attrs[0] == -1
+    return not node.inputs or node.op in ("permute", "slice", "neg", "cast") or is_reciprocal

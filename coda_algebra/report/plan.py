@@ -2,47 +2,53 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 from coda_algebra import lower
-from coda_algebra.planner.region import Schedule, Unfused
+from coda_algebra.planner import Schedule
 from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.proofs import Verdict
 from coda_algebra.report import picture, text
-
-_SCREENFUL = 95
+from coda_algebra.report.entries import Entry, Part
+from coda_algebra.report.listing import Listing
+from coda_algebra.report.names import with_readable_names
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
     """What a compiled program runs, in order."""
 
-    parts: tuple[Schedule | Unfused, ...]
+    parts: tuple[Part, ...]
+
+    @cached_property
+    def _listing(self) -> Listing:
+        return Listing(self.parts)
 
     @property
     def schedules(self) -> list[Schedule]:
         """The distinct schedules, in order of first use."""
-        return list(dict.fromkeys(part for part in self.parts if isinstance(part, Schedule)))
+        distinct = dict.fromkeys(part for part in self.parts if isinstance(part, Schedule))
+        return [with_readable_names(schedule) for schedule in distinct]
 
-    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
+    def to_dict(self) -> dict[str, list[Entry]]:
         """Every step of the forward and of the backward, in the order in which they run."""
-        rows = {part: text.entries(part) for part in dict.fromkeys(self.parts)}
         return {
-            "forward": [dict(row) for part in self.parts for row in rows[part].forward],
-            "backward": [dict(row) for part in reversed(self.parts) for row in rows[part].backward],
+            "forward": [copy.deepcopy(entry) for entry in self._listing.forward],
+            "backward": [copy.deepcopy(entry) for entry in self._listing.backward],
         }
 
-    def describe(self, *, brief: bool = False) -> str:
-        """The plan as text. With `brief`, only the most used region shows its formulas."""
-        return text.describe(self.parts, brief)
+    def describe(self) -> str:
+        """The plan as text, with every region's formulas."""
+        return text.full(self._listing)
 
-    def __str__(self) -> str:
-        text = self.describe()
-        fits = text.count("\n") < _SCREENFUL or len(self.schedules) < 2
-        return text if fits else self.describe(brief=True)
+    def summary(self, more: str = "plan.describe()") -> str:
+        """The plan as text, cut down if it would pass a screen. It then points to `more`."""
+        return text.fitted(self._listing, more)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return self.summary()
 
     def verify(self) -> Verdict:
         """Decide whether the steps compute the traced program and its gradients, over the reals."""
@@ -54,7 +60,7 @@ class Plan:
 
     def html(self, title: str = "Fusion plan") -> str:
         """The plan as a picture, in one self-contained page."""
-        return picture.page(self.parts, self.verify(), title)
+        return picture.page(self._listing, self.verify(), title)
 
     def _repr_html_(self) -> str:
         return picture.framed(self.html())

@@ -1,192 +1,164 @@
-"""A plan as data and as text."""
+"""A plan as text: each distinct region once, then what did not fuse and why, then the totals."""
 
 from __future__ import annotations
 
+import re
 import textwrap
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 
-from coda_algebra import ir, lower
-from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Loop, Step, viewed
-from coda_algebra.planner import costs
-from coda_algebra.planner.costs import Cost
-from coda_algebra.planner.region import Schedule, Unfused
-from coda_algebra.report import formulas
+from coda_algebra.report.entries import Entries, Entry
+from coda_algebra.report.figures import census, comparison, heading
+from coda_algebra.report.listing import Listing, Omission
 
-Entry = dict[str, Any]
 _WIDTH = 120
+_SCREENFUL = 97  # lines, so that a plan with its verdict stays under 100
+_STEP_INDENT = 7
 
 
-class Entries(NamedTuple):
-    forward: list[Entry]
-    backward: list[Entry]
+def full(listing: Listing) -> str:
+    everything = {(x.number, name) for x in listing.regions for name in Entries._fields}
+    return _text(listing, everything, brief=False)
 
 
-def entries(part: Schedule | Unfused) -> Entries:
-    """One JSON-ready entry for each step."""
-    if isinstance(part, Unfused):
-        # An op's backward reads what its forward read and wrote, and has two products for each.
-        return Entries([_outside(part, 1)], [_outside(part, 2)] * part.has_backward)
-    names = formulas.stored_names(part)
-    return Entries(
-        *(
-            [_entry(step, loop, part, names) for step, loop in costs.steps_with_loops(pass_)]
-            for pass_ in (part.forward, part.backward)
-        )
-    )
+def fitted(listing: Listing, more: str) -> str:
+    """The most that fits a screen. If something is left out, it says that `more` shows it."""
+    text = full(listing)
+    launches = {x.number: x.runs * sum(map(len, x.entries)) for x in listing.regions}
+    main = max(launches, key=launches.__getitem__, default=0)
+    for shown in ({(main, "forward"), (main, "backward")}, {(main, "forward")}):
+        if len(text.splitlines()) > _SCREENFUL:
+            text = f"{_text(listing, shown, brief=True)}\n{more} shows every step and its formulas"
+    return text
 
 
-def _figures(fused: Cost, unfused: Cost) -> Entry:
-    return {
-        "bytes": fused.bytes,
-        "flops": fused.flops,
-        "seconds": fused.seconds,
-        "unfused_bytes": unfused.bytes,
-        "unfused_seconds": unfused.seconds,
-    }
-
-
-def _outside(op: Unfused, times: int) -> Entry:
-    cost = costs.kernel(op.bytes * times, op.flops * times)
-    what = {"kind": "torch", "ops": [op.name], "reason": op.reason, "origin": op.origin}
-    return what | _figures(cost, cost)
-
-
-def _entry(step: Step, loop: Loop | None, schedule: Schedule, names: Mapping[Node, str]) -> Entry:
-    sizes, products = schedule.region.example_sizes, [x for x in step.body if x.op == "matmul"]
-    lines = (schedule.origins.get(node) for node in (*step.outputs, *reversed(step.body)))
-    cost = costs.fused_cost(step, sizes, loop)
-    entry: Entry = {
-        "kind": step.kind,
-        "ops": formulas.operations(step),
-        "outputs": [names.get(node, "") for node in step.outputs],
-        "formulas": formulas.formulas(step, names, schedule.names),
-        "primitives": formulas.primitives(step) if step.kind != "torch" else [],
-        "rules": list(step.rules),
-        "origin": next(filter(None, lines), ""),
-        **_figures(cost, cost if step.kind == "merge" else costs.unfused_cost(step, sizes)),
-    }
-    if step.kind == "gemm":
-        shapes = ((*x.shape, x.inputs[0].shape[1]) for x in products)
-        entry["products"] = [[ir.size_value(size, sizes) for size in shape] for shape in shapes]
-    if step.reason:
-        entry["reason"] = step.reason
-    if loop:
-        entry["loop_rows"] = loop.rows
-    if step.kind != "torch" and (refusal := lower.refusal(step)):
-        entry["unfused_on_gpu"] = refusal
-    return entry
-
-
-def describe(parts: Sequence[Schedule | Unfused], brief: bool) -> str:
-    """Each distinct region once, then what is left to PyTorch, then the totals."""
-    counts = Counter(parts)
-    rows = {part: entries(part) for part in counts}
-    schedules = [part for part in counts if isinstance(part, Schedule)]
-    main = max(schedules, key=lambda x: (counts[x], len(rows[x].forward)), default=None)
-    lines = []
-    for number, schedule in enumerate(schedules, 1):
-        lines.append(heading(number, schedule, counts[schedule]))
-        for name, steps in rows[schedule]._asdict().items():
-            lines += _summary(name, steps) if brief and schedule is not main else _pass(name, steps)
-    outside = Counter((x.name, x.origin, x.reason) for x in parts if isinstance(x, Unfused))
-    lines += ["left to PyTorch"] * bool(outside)
-    for (name, origin, reason), times in outside.items():
-        lines += _wrapped(f"{name}{_times(times)}{_at(origin)}: {reason}", 2)
-    everything = [row for part in parts for steps in rows[part] for row in steps]
-    refusals = Counter(row["unfused_on_gpu"] for row in everything if "unfused_on_gpu" in row)
-    lines += [f"on a GPU, {n} of these steps run unfused: {why}" for why, n in refusals.items()]
-    for i, name in enumerate(Entries._fields):
-        if steps := [row for part in parts for row in rows[part][i]]:
-            lines.append(f"{name} in all: {census(steps)}; {comparison(steps)}")
-    lines += ["plan.describe() shows every region's formulas"] * brief
+def _text(listing: Listing, shown: Container[tuple[int, str]], brief: bool) -> str:
+    """`shown` holds the passes whose steps are listed, each as a region's number and a name."""
+    lines, unfused = [], []
+    for number, schedule, runs, passes in listing.regions:
+        lines.append(heading(number, schedule, runs))
+        writer = _Steps(brief)
+        for name, steps in passes._asdict().items():
+            is_shown = (number, name) in shown
+            if steps and is_shown:
+                lines += [f"  {name}", *writer.lines(steps)]
+            elif steps:
+                lines.append(f"  {name}: {census(steps)}; {comparison(steps)}")
+            unfused += [
+                Omission(f"region {number} {name} {i}", entry["origin"], entry["reason"])
+                for i, entry in enumerate(steps, 1)
+                if "reason" in entry and (is_shown or entry["kind"] == "torch")
+            ]
+        lines += writer.legend()
+    lines += _by_reason("not fused into a GEMM", unfused, brief)
+    lines += _by_reason("left to PyTorch", listing.outside, brief)
+    lines += _totals(listing)
     return "\n".join(line.replace("\n", " ") for line in lines) or "nothing to run"
 
 
-def heading(number: int, schedule: Schedule, times: int) -> str:
-    sizes = schedule.region.example_sizes
-    text = f"region {number}{_times(times)}" + "".join(f", {k} = {v}" for k, v in sizes.items())
-    made = [x for x in schedule.saved if viewed(x).op != "input"]
-    saved = sum(costs.elements(x, sizes) * x.dtype.itemsize for x in made)
-    return text + (f", saves {_bytes(saved)} beside its inputs" if schedule.backward else "")
+class _Steps:
+    """Lists a region's steps. If `brief`, rules go by number, and a legend names them."""
+
+    def __init__(self, brief: bool) -> None:
+        self.brief = brief
+        self.rules: dict[str, int] = {}
+        self.seen: set[str] = set()
+
+    def lines(self, steps: Sequence[Entry]) -> Iterator[str]:
+        for number, entry in enumerate(steps, 1):
+            head = f"  {number:3}. {entry['kind']:5} {comparison([entry])}"
+            if "loop_rows" in entry:
+                head += f", {entry['loop_rows']} rows at a time"
+            yield from self._step(head, entry)
+            self.seen.update(entry["formulas"])
+
+    def legend(self) -> list[str]:
+        return _packed((f"[{number}] {rule}" for rule, number in self.rules.items()), 2, ", ")
+
+    def _step(self, head: str, entry: Entry) -> Iterator[str]:
+        formulas = list(self._news(entry))
+        has_epilogue = entry["kind"] in ("gemm", "rows") and entry["ops"] != ["matmul"]
+        if has_epilogue:
+            head += f"; {', '.join(entry['primitives'])}"
+        if self.brief and entry["rules"]:
+            numbers = [self.rules.setdefault(x, len(self.rules) + 1) for x in entry["rules"]]
+            head += f"; by {sorted(numbers)}"
+        one_line = f"{head}: {';  '.join(formulas)}"
+        if not has_epilogue and len(one_line) <= _WIDTH:
+            yield one_line
+        else:
+            yield from [head, *_packed(formulas, _STEP_INDENT, ";  ")]
+        if not self.brief and entry["rules"]:
+            yield from _wrapped(f"by {', '.join(entry['rules'])}", _STEP_INDENT)
+
+    def _news(self, entry: Entry) -> Iterator[str]:
+        """A step's formulas, less those of values that it only computes again."""
+        for line in entry["formulas"]:
+            name, _, formula = line.partition(" = ")
+            if entry["kind"] == "merge" and formula == f"{name}_parts":
+                yield name
+            elif line not in self.seen or name in entry["outputs"]:
+                yield line
 
 
-def _pass(name: str, steps: Sequence[Entry]) -> Iterator[str]:
-    yield from [f"  {name}"] * bool(steps)
-    for number, row in enumerate(steps, 1):
-        loop = f", {row['loop_rows']} rows at a time" if "loop_rows" in row else ""
-        head = f"  {number:3}. {row['kind']:5} {comparison([row])}{loop}"
-        if row["ops"] == ["matmul"] and len(row["formulas"]) == 1:
-            yield f"{head}: {row['formulas'][0]}"
+def _by_reason(title: str, omissions: Sequence[Omission], brief: bool) -> Iterator[str]:
+    """Each reason once, after all that it applies to."""
+    groups = defaultdict(list)
+    for omission in omissions:
+        # Without ATen's name for it, one op's missing translation reads like another's.
+        reason = re.sub(r"^aten\.\S+ has", "it has", omission.reason) if brief else omission.reason
+        groups[reason].append(omission)
+    if groups:
+        yield title
+    for reason, group in groups.items():
+        if brief:
+            yield from _wrapped(f"{', '.join(_places(group))}: {reason}", 2)
             continue
-        yield head + "".join(f"; {', '.join(row[key])}" for key in ["primitives"] if row[key])
-        yield from _packed(row["formulas"], 13)
-        if row["rules"]:
-            yield from _wrapped(f"by {', '.join(row['rules'])}", 13)
-        yield from _why(row, 13)
+        for what, origin, _ in group:
+            yield from _wrapped(f"{what} at {origin}" if origin else what, 2)
+        yield from _wrapped(reason, 6)
 
 
-def _summary(name: str, steps: Sequence[Entry]) -> Iterator[str]:
-    yield from [f"  {name}: {census(steps)}; {comparison(steps)}"] if steps else []
-    for row in steps:
-        yield from _why(row, 4) if row["kind"] == "torch" else []
+def _places(omissions: Sequence[Omission]) -> Iterator[str]:
+    """Each with its line but not its code, and with its file only where that changes."""
+    previous = None
+    for what, origin, _ in omissions:
+        place = origin.partition(": ")[0]
+        file, _, line = place.rpartition(":")
+        if not place:
+            yield what
+        else:
+            yield f"{what} at line {line}" if file == previous else f"{what} at {place}"
+            previous = file
 
 
-def _why(row: Entry, indent: int) -> list[str]:
-    return (
-        _wrapped(f"not fused{_at(row['origin'])}: {row['reason']}", indent)
-        if "reason" in row
-        else []
-    )
+def _totals(listing: Listing) -> Iterator[str]:
+    steps = listing.forward + listing.backward
+    refusals = Counter(entry["unfused_on_gpu"] for entry in steps if "unfused_on_gpu" in entry)
+    for reason, count in refusals.items():
+        yield f"on a GPU, {count} of these steps run unfused: {reason}"
+    for name, steps in (("forward", listing.forward), ("backward", listing.backward)):
+        if steps:
+            yield f"{name} in all: {census(steps)}; {comparison(steps)}"
 
 
-def _packed(formulas_: Sequence[str], indent: int) -> Iterator[str]:
-    """Short formulas share a line."""
-    line = ""
-    for formula in formulas_:
-        if line and indent + len(line) + len(formula) + 3 > _WIDTH:
-            yield " " * indent + line
-            line = ""
-        line += ";  " * bool(line) + formula
-    yield " " * indent + line
+def _packed(items: Iterable[str], indent: int, separator: str) -> list[str]:
+    """Short items share a line."""
+    lines: list[str] = []
+    for item in items:
+        if lines and indent + len(lines[-1] + separator + item) <= _WIDTH:
+            lines[-1] += separator + item
+        else:
+            lines.append(item)
+    return [piece for line in lines for piece in _wrapped(line, indent)]
 
 
 def _wrapped(text: str, indent: int) -> list[str]:
-    margins = {"initial_indent": " " * indent, "subsequent_indent": " " * (indent + 2)}
-    return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **margins)  # type: ignore[arg-type]
-
-
-def census(steps: Sequence[Entry]) -> str:
-    counts = Counter(row["kind"] for row in steps)
-    return ", ".join(f"{counts[k]} {k}" for k in ("gemm", "rows", "merge", "torch") if counts[k])
-
-
-def comparison(steps: Sequence[Entry]) -> str:
-    def total(prefix: str) -> str:
-        moved, seconds = (sum(row[prefix + key] for row in steps) for key in ("bytes", "seconds"))
-        return (
-            f"{_bytes(moved)}, {seconds:.3g} s"
-            if seconds >= 0.9995
-            else f"{_bytes(moved)}, {seconds * 1e3:.3g} ms"
-        )
-
-    fused, unfused = total(""), total("unfused_")
-    return fused if fused == unfused else f"{fused} (unfused {unfused})"
-
-
-def _bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5 or unit == "GB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
-
-
-def _times(count: int) -> str:
-    return f" ({count} times)" if count > 1 else ""
-
-
-def _at(origin: str) -> str:
-    return f" at {origin}" if origin else ""
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

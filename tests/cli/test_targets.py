@@ -114,7 +114,7 @@ def test_a_config_as_people_save_it_gives_the_same_plan(cli):
     clean = cli("plan", config())
     untidy = dict(reversed(SMALL.items())) | {"_comment": "née", "trained_by": {"steps": [1]}}
     assert cli("plan", config(untidy, encoding="utf-8-sig", newline="\r\n")) == clean
-    assert cli("plan", ".") == clean and "rules proved: " in clean
+    assert cli("plan", ".") == clean and "\nproved: " in clean
 
 
 def test_a_models_name_fetches_only_its_config(cli, refused, monkeypatch):

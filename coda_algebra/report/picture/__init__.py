@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import html
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
 from coda_algebra.lower.module import kernel_sources
-from coda_algebra.planner import Schedule, Unfused, unrolled
+from coda_algebra.planner import Pass, unrolled
 from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.proofs import Verdict
-from coda_algebra.report import text as report
+from coda_algebra.report import figures
+from coda_algebra.report.entries import Entry
+from coda_algebra.report.listing import Listed, Listing
 from coda_algebra.report.picture.layout import laid_out
-from coda_algebra.report.picture.ops import backward_ops, forward_ops
+from coda_algebra.report.picture.ops import Op, backward_ops, forward_ops
 from coda_algebra.rules import RULES
 
+_FIRST_HUE = 210
 _GOLDEN_ANGLE = 137.5  # neighbouring steps get hues that are far apart
 
 
-def page(parts: Sequence[Schedule | Unfused], verdict: Verdict, title: str) -> str:
+def page(listing: Listing, verdict: Verdict, title: str) -> str:
     """The template escapes every value, so users' names stay text."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
@@ -30,41 +31,38 @@ def page(parts: Sequence[Schedule | Unfused], verdict: Verdict, title: str) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"comparison": report.comparison, "census": report.census}
-    counts = Counter(part for part in parts if isinstance(part, Schedule))
-    regions = [_region(i, x, times) for i, (x, times) in enumerate(counts.items(), 1)]
-    outside = Counter((x.name, x.origin, x.reason) for x in parts if isinstance(x, Unfused))
+    templates.filters |= {"comparison": figures.comparison, "census": figures.census}
+    regions = [_region(region) for region in listing.regions]
     template = templates.get_template("page.html")
-    return template.render(title=title, verdict=verdict, regions=regions, outside=outside)
+    return template.render(title=title, verdict=verdict, regions=regions, outside=listing.outside)
 
 
-def framed(text: str) -> str:
+def framed(page: str) -> str:
     """A page for a notebook's cell. The frame keeps its styles and its script to itself."""
     style = "width:100%;height:800px;border:0;resize:vertical"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(text)}"></iframe>'
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _region(number: int, schedule: Schedule, times: int) -> dict[str, Any]:
+def _region(region: Listed) -> dict[str, Any]:
+    number, schedule, runs, entries = region
     rules = {rule.name: rule for rule in (*RULES, *schedule.options.declared)}
-    sources, entries = kernel_sources(schedule), report.entries(schedule)
-    passes = []
-    for name, work, ops in [
-        ("forward", schedule.forward, forward_ops),
-        ("backward", schedule.backward, backward_ops),
-    ]:
-        if work is None:
-            continue
-        steps = zip(unrolled(work.steps), getattr(entries, name), strict=True)
+    sources = kernel_sources(schedule)
+
+    def drawn(name: str, work: Pass, ops: list[Op], described: list[Entry]) -> dict[str, Any]:
         kernels = [
-            entry
-            | {
+            {
+                **entry,
                 "id": f"{name}-{number}-{i + 1}",
-                "hue": round(210 + i * _GOLDEN_ANGLE) % 360,
+                "hue": round(_FIRST_HUE + i * _GOLDEN_ANGLE) % 360,
                 "rules": [rules[x] for x in step.rules if x in rules],
                 "source": sources.get(step),
             }
-            for i, (step, entry) in enumerate(steps)
+            for i, (step, entry) in enumerate(zip(unrolled(work.steps), described, strict=True))
         ]
-        passes.append({"name": name, "drawing": laid_out(ops(schedule)), "kernels": kernels})
-    heading = report.heading(number, schedule, times)
+        return {"name": name, "drawing": laid_out(ops), "kernels": kernels}
+
+    passes = [drawn("forward", schedule.forward, forward_ops(schedule), entries.forward)]
+    if backward := schedule.backward:
+        passes.append(drawn("backward", backward, backward_ops(schedule), entries.backward))
+    heading = figures.heading(number, schedule, runs)
     return {"heading": heading, "passes": passes, "verdict": verify_schedules([schedule])}
