@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from coda_algebra.cli import console, files
-from coda_algebra.cli.console import InputError, Result
+from coda_algebra.cli.console import Result
+from coda_algebra.cli.errors import InputError
 from coda_algebra.cli.settings import BUILT_IN, MAX_TOKENS, Settings
 
 _EXITS = """\b

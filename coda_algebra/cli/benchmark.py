@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from torch.utils import _pytree as pytree
 
 from coda_algebra import capture
 from coda_algebra.cli import console, targets
-from coda_algebra.cli.console import InputError, Result
+from coda_algebra.cli.console import Result
+from coda_algebra.cli.errors import InputError
 from coda_algebra.cli.floor import floor
 from coda_algebra.cli.settings import Settings
 from coda_algebra.cli.targets import Target
@@ -47,15 +48,18 @@ def run(settings: Settings, peers: Sequence[str], rounds: int) -> Result:
         torch.manual_seed(0)
         data = _measured(targets.load(settings, device), [*peers, "coda-algebra"], rounds, device)
     data["device"] = torch.cuda.get_device_name(device) if on_gpu else device
+    return Result(_text(settings, data), data)
+
+
+def _text(settings: Settings, data: dict[str, Any]) -> str:
     work = "forward + backward" if settings.training else "forward"
-    lines = [f"{console.one_line(settings.target)}, {settings.dtype}, {work}, on {data['device']}"]
-    columns = {"ms": ".3f", "over_floor": ".3f", "error": ".2e", "peak_gib": ".2f"}
-    rows = [
-        [name, *("-" if row[key] is None else format(row[key], x) for key, x in columns.items())]
-        for name, row in data["rows"].items()
-    ]
-    lines += [console.table([["", "ms", "over floor", "error", "peak GiB"], *rows]), *data["notes"]]
-    return Result("\n".join(lines), data)
+    title = f"{console.one_line(settings.target)}, {settings.dtype}, {work}, on {data['device']}"
+    rows = [["", "ms", "over floor", "error", "peak GiB"]]
+    formats = {"ms": ".3f", "over_floor": ".3f", "error": ".2e", "peak_gib": ".2f"}
+    for name, row in data["rows"].items():
+        cells = ["-" if row[key] is None else format(row[key], x) for key, x in formats.items()]
+        rows.append([name, *cells])
+    return "\n".join([title, console.table(rows), *data["notes"]])
 
 
 def _require_memory(target: Target, device: str) -> None:
@@ -80,17 +84,10 @@ def _measured(target: Target, names: Sequence[str], rounds: int, device: str) ->
         name: _step(target._replace(function=_COMPILERS[name](target.function)), cotangents)
         for name in names
     }
-    launched, errors, notes = gpu.counts["launches"], {}, []
-    try:
-        exact = _exact(target, cotangents)
-    except RuntimeError as error:
-        exact = None
-        notes.append(f"no errors, as the exact run failed: {str(error).splitlines()[0]}")
-    for name, step in steps.items():
-        console.progress(f"compiling and checking: {name}")
-        errors[name] = _error(_seeded(step), exact)
-    del exact
-    if not (launched := gpu.counts["launches"] - launched):
+    earlier = gpu.counts["launches"]
+    errors, notes = _errors(steps, target, cotangents)
+    launched = gpu.counts["launches"] - earlier
+    if not launched:
         notes.append("no generated kernel ran: they need a Hopper GPU and 16-bit operands")
     peaks = {name: peak_gib(step) for name, step in steps.items() if on_gpu}
     console.progress("timing")
@@ -106,6 +103,25 @@ def _measured(target: Target, names: Sequence[str], rounds: int, device: str) ->
         for name, time in times.items()
     }
     return {"rows": rows, "launches": launched, "notes": notes}
+
+
+def _errors(
+    steps: Mapping[str, Step], target: Target, cotangents: Sequence[Tensor]
+) -> tuple[dict[str, float], list[str]]:
+    """Run each step once, which compiles it. Return their errors, or a note on why not."""
+    errors, notes = {}, []
+    try:
+        exact = _exact(target, cotangents)
+    except RuntimeError as error:  # such as too little memory for the wider dtype
+        exact = None
+        notes.append(f"no errors, as the exact run failed: {str(error).splitlines()[0]}")
+    for name, step in steps.items():
+        console.progress(f"compiling and checking: {name}")
+        found = _seeded(step)
+        if exact is not None:
+            errors[name] = _error(found, exact)
+        del found  # so that two steps' gradients are never held at once
+    return errors, notes
 
 
 def _results(target: Target) -> list[Tensor]:
@@ -145,10 +161,8 @@ def _exact(target: Target, cotangents: Sequence[Tensor]) -> list[Tensor | None]:
     return _seeded(_step(wide, cotangents))
 
 
-def _error(found: Sequence[Tensor | None], exact: Sequence[Tensor | None] | None) -> float | None:
+def _error(found: Sequence[Tensor | None], exact: Sequence[Tensor | None]) -> float:
     """The largest relative error, in norm, of any result or gradient."""
-    if exact is None:
-        return None
     pairs = [(x, y) for x, y in zip(found, exact, strict=True) if y is not None and y.norm() > 0]
     errors = [1.0 if x is None else float((x - y).norm() / y.norm()) for x, y in pairs]
     return max((x if math.isfinite(x) else math.inf for x in errors), default=0.0)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from coda_algebra.cli.console import InputError
+from coda_algebra.cli.errors import InputError
 
 Example = tuple[Callable[..., Any], tuple[Tensor, ...]]
 

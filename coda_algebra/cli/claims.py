@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from coda_algebra.cli import console, files
-from coda_algebra.cli.console import InputError, Result
-from coda_algebra.proofs import Verdict, verify
+from coda_algebra.cli.console import Result, verdict_data
+from coda_algebra.cli.errors import AT, InputError, explained
+from coda_algebra.proofs import verify
 
 _REQUIRED = ("before", "after", "inputs")
-_LISTED_ELEMENTS = 4096
 
 
 class Claim(NamedTuple):
@@ -42,56 +42,46 @@ def read(path: Path, only: str = "") -> list[Claim]:
             raise InputError(f"`holds` of {name!r} in {path} is {holds!r}, not True or False")
         claims.append(Claim(name, entry["before"], entry["after"], entry["inputs"], bool(holds)))
     if not (chosen := [claim for claim in claims if only in claim.name]):
-        raise InputError(f"{path} has no claims" + f" with {only!r} in the name" * bool(only))
+        which = f" with {only!r} in the name" if only else ""
+        raise InputError(f"{path} has no claims{which}")
     return chosen
 
 
 def decide(claims: Sequence[Claim], options: Mapping[str, Any], full: bool) -> Result:
     """A table, then the counterexamples. A claim that cannot be read does not stop the others."""
-    rows, details, outcomes, data = [["claim", "verdict", "provided that"]], [], [], []
+    rows = [["claim", "verdict", "provided that"]]
+    details, outcomes, data = [], [], []
     for number, claim in enumerate(claims, 1):
         console.progress(f"deciding {number} of {len(claims)}: {claim.name}")
-        try:
-            verdict = verify(claim.before, claim.after, claim.inputs, **options)
-            entry, text = verdict_data(verdict), _explanation(verdict, full)
-        except Exception as error:
-            text = console.explained(error).split(f"\n  at {__file__}")[0]
-            entry = {"status": "error", "reason": text, "conditions": []}
-        status = outcome = entry["status"]
-        if not claim.holds and status in ("proved", "refuted"):
-            outcome = "proved" if status == "refuted" else "refuted"
-            status += ", as expected" if status == "refuted" else ", but marked false"
+        entry, explanation = _decided(claim, options, full)
+        words, outcome = _judged(entry["status"], claim.holds)
         outcomes.append(outcome)
-        rows.append([claim.name, status, "; ".join(entry["conditions"])])
-        details += [f"{console.one_line(claim.name)}\n{textwrap.indent(text, '  ')}"] * bool(text)
+        rows.append([claim.name, words, "; ".join(entry["conditions"])])
         data.append({"name": claim.name, "holds": claim.holds} | entry)
+        if explanation:
+            details.append(f"{console.one_line(claim.name)}\n{textwrap.indent(explanation, '  ')}")
     counts = Counter(entry["status"] for entry in data)
     summary = ", ".join(f"{counts[x]} {x}" for x in console.EXIT_CODES if counts[x])
     text = "\n\n".join([console.table(rows), *details, summary])
     return Result(text, {"claims": data, "counts": counts}, console.worst(outcomes))
 
 
-def _explanation(verdict: Verdict, full: bool) -> str:
-    if full or not verdict:
-        return str(verdict)
-    return str(verdict.floats or "")
+def _decided(claim: Claim, options: Mapping[str, Any], full: bool) -> tuple[dict[str, Any], str]:
+    """The verdict as data, and what to print about it below the table."""
+    try:
+        verdict = verify(claim.before, claim.after, claim.inputs, **options)
+    except Exception as error:
+        # An error in the specs points at whoever called `verify`, which is not the user here.
+        message = explained(error).partition(f"{AT}{__file__}")[0]
+        return {"status": "error", "reason": message, "conditions": []}, message
+    explanation = str(verdict) if full or not verdict else str(verdict.floats or "")
+    return verdict_data(verdict), explanation
 
 
-def verdict_data(verdict: Verdict) -> dict[str, Any]:
-    """A verdict, ready for JSON. Of a large counterexample, only the shapes are given."""
-    example = {
-        name: {
-            "shape": list(x.shape),
-            "values": x.tolist() if x.numel() <= _LISTED_ELEMENTS else None,
-        }
-        for name, x in (verdict.counterexample or {}).items()
-    }
-    return {
-        "status": verdict.status,
-        "reason": verdict.reason,
-        "conditions": list(verdict.conditions),
-        "counterexample": example or None,
-        "derivation": [str(step) for step in verdict.derivation],
-        "notes": list(verdict.notes),
-        "floats": verdict.floats and str(verdict.floats),
-    }
+def _judged(status: str, holds: bool) -> tuple[str, str]:
+    """The table's words for a status, and the status that counts for the exit code."""
+    if not holds and status == "refuted":
+        return "refuted, as expected", "proved"
+    if not holds and status == "proved":
+        return "proved, but marked false", "refuted"
+    return status, status

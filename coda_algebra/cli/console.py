@@ -1,27 +1,24 @@
-"""What reaches the terminal: results, tables, progress, short errors and exit codes."""
+"""What reaches the terminal: results, tables, progress and exit codes."""
 
 from __future__ import annotations
 
 import contextlib
-import difflib
 import json
 import math
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from coda_algebra.cli.errors import AT, InputError, explained
+
+if TYPE_CHECKING:
+    from coda_algebra.proofs import Verdict
+
 EXIT_CODES = {"proved": 0, "refuted": 1, "error": 2, "unknown": 3}
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
-_MESSAGE_LINES, _MESSAGE_WIDTH = 6, 400
-
-
-class InputError(Exception):
-    """Bad input. The message names the cause."""
+_LISTED_ELEMENTS = 4096
 
 
 class Result(NamedTuple):
@@ -46,13 +43,36 @@ def report(work: Callable[[], Result], as_json: bool, with_stack: bool) -> None:
         if with_stack:
             traceback.print_exc()
         message = explained(error)
-        is_placed = with_stack or isinstance(error, InputError) or "\n  at " in message
-        click.echo(f"error: {message}" + "\n  --traceback shows where" * (not is_placed), err=True)
+        click.echo(f"error: {message}", err=True)
+        if not (with_stack or isinstance(error, InputError) or AT in message):
+            click.echo("  --traceback shows where", err=True)
         result = Result("", {"error": message}, "error")
     progress("")
-    if text := json.dumps(_finite(result.data), indent=1) if as_json else result.text:
-        click.echo(text)
+    if as_json:
+        click.echo(json.dumps(_finite(result.data), indent=1))
+    elif result.text:
+        click.echo(result.text)
     sys.exit(EXIT_CODES[result.status])
+
+
+def verdict_data(verdict: Verdict) -> dict[str, Any]:
+    """A verdict, ready for JSON. Of a large counterexample, only the shapes are given."""
+    example = {
+        name: {
+            "shape": list(x.shape),
+            "values": x.tolist() if x.numel() <= _LISTED_ELEMENTS else None,
+        }
+        for name, x in (verdict.counterexample or {}).items()
+    }
+    return {
+        "status": verdict.status,
+        "reason": verdict.reason,
+        "conditions": list(verdict.conditions),
+        "counterexample": example or None,
+        "derivation": [str(step) for step in verdict.derivation],
+        "notes": list(verdict.notes),
+        "floats": verdict.floats and str(verdict.floats),
+    }
 
 
 def _finite(value: Any) -> Any:
@@ -62,29 +82,6 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def explained(error: BaseException) -> str:
-    """An error in a few lines, with the innermost line of the user's code that it passed."""
-    if isinstance(error, InputError):
-        return str(error)
-    if isinstance(error, SyntaxError) and error.filename:
-        return f"SyntaxError: {error.msg}{_at(error.filename, error.lineno, error.text)}"
-    lines = [line[:_MESSAGE_WIDTH] for line in str(error).splitlines() if line.strip()]
-    text = "\n".join([*lines[:_MESSAGE_LINES], *getattr(error, "__notes__", ())])
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_LIBRARIES) and "-packages" not in frame.filename:
-            text += _at(frame.filename, frame.lineno, frame.line) * ("\n  at " not in text)
-    return f"{type(error).__name__}: {text}"
-
-
-def _at(path: str, number: int | None, line: str | None) -> str:
-    return f"\n  at {path}:{number}: {(line or '').strip()[:_MESSAGE_WIDTH]}".removesuffix(": ")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
-    return "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(name, [*known], 1))
 
 
 def progress(text: str) -> None:

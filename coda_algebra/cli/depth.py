@@ -12,6 +12,10 @@ from typing import Any
 from torch import nn
 
 from coda_algebra.report import Plan
+from coda_algebra.report.entries import Part
+
+Parts = tuple[Part, ...]
+_FEW_PERIODS = 6  # up to here, tracing all is as quick as tracing two and then three
 
 
 def extrapolated(model: Any, count: int, plan: Callable[[], Plan]) -> Plan:
@@ -21,14 +25,12 @@ def extrapolated(model: Any, count: int, plan: Callable[[], Plan]) -> Plan:
     if len(stacks) != 1:
         return plan()
     stack, layers = stacks[0], list(stacks[0])
-    by_layer = [x for x in vars(model.config).values() if isinstance(x, list) and len(x) == count]
-    kinds = [(_structure(layer), [x[i] for x in by_layer]) for i, layer in enumerate(layers)]
-    period = next(p for p in range(1, count + 1) if kinds[p:] == kinds[:-p])
+    period = _period(layers, model.config)
     periods, rest = divmod(count, period)
-    if periods <= 6:
+    if periods <= _FEW_PERIODS:
         return plan()
 
-    def shortened(leading: int, trailing: int) -> tuple[Any, ...]:
+    def shortened(leading: int, trailing: int) -> Parts:
         del stack[:]
         stack.extend(layers[: leading * period] + layers[-(trailing * period + rest) :])
         try:
@@ -38,13 +40,27 @@ def extrapolated(model: Any, count: int, plan: Callable[[], Plan]) -> Plan:
             stack.extend(layers)
 
     # Late layers must agree with early ones, in case a layer's code depends on its number.
-    short, long = shortened(0, 2), shortened(2, 1)
+    parts = _extended(shortened(0, 2), shortened(2, 1), periods - 2)
+    return plan() if parts is None else Plan(parts)
+
+
+def _period(layers: list[nn.Module], config: Any) -> int:
+    """After how many layers they repeat, in their structure and in the config's lists."""
+    count = len(layers)
+    lists = [x for x in vars(config).values() if isinstance(x, list) and len(x) == count]
+    kinds = [(_structure(layer), [x[i] for x in lists]) for i, layer in enumerate(layers)]
+    return next(p for p in range(1, count + 1) if kinds[p:] == kinds[:-p])
+
+
+def _extended(short: Parts, long: Parts, times: int) -> Parts | None:
+    """If `long` is `short` with one stretch doubled, `short` with it `times` more often."""
     added = len(long) - len(short)
-    at = next((i for i, (a, b) in enumerate(zip(short, long, strict=False)) if a != b), len(short))
-    repeat = long[at : at + added]
-    if added < 1 or long[at + added :] != short[at:] or long[max(at - added, 0) : at] != repeat:
-        return plan()
-    return Plan(short[:at] + repeat * (periods - 2) + short[at:])
+    differences = (i for i, (a, b) in enumerate(zip(short, long, strict=False)) if a != b)
+    at = next(differences, len(short))
+    stretch, before = long[at : at + added], long[max(at - added, 0) : at]
+    if added < 1 or stretch != before or long[at + added :] != short[at:]:
+        return None
+    return short[:at] + stretch * times + short[at:]
 
 
 def _structure(layer: nn.Module) -> list[Any]:

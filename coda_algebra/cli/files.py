@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from coda_algebra.cli.console import InputError
+from coda_algebra.cli.errors import InputError
 
 MAX_BYTES = 10_000_000
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ from torch.utils import _pytree as pytree
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner import Schedule, unrolled
+from coda_algebra.planner import Schedule
 from coda_algebra.report import Plan
+from coda_algebra.report.contents import products
 from coda_algebra.runtime.timing import Work
 
 
 def floor(plan: Plan, forward: Work, device: str) -> Work:
     """`forward` runs the target in eager PyTorch. It is called once, to see the attention."""
 
-    @functools.cache
+    @functools.cache  # products of one shape share their operands, to save memory
     def operand(side: int, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool) -> Tensor:
         if transposed:
             return operand(side, (*shape[:-2], shape[-1], shape[-2]), dtype, False).mT
@@ -31,13 +32,11 @@ def floor(plan: Plan, forward: Work, device: str) -> Work:
     calls: list[Work] = []
     for schedule in (part for part in plan.parts if isinstance(part, Schedule)):
         sizes = schedule.region.example_sizes
-        for product in _products(schedule):
-            operands = [
-                operand(
-                    i, tuple(ir.size_value(n, sizes) for n in x.shape), x.dtype, _is_transposed(x)
-                )
-                for i, x in enumerate(product.inputs)
-            ]
+        for product in products(schedule):
+            operands = []
+            for side, x in enumerate(product.inputs):
+                shape = tuple(ir.size_value(size, sizes) for size in x.shape)
+                operands.append(operand(side, shape, x.dtype, _is_transposed(x)))
             calls.append(functools.partial(torch.matmul, *operands))
     with _Attention() as attention:
         forward()
@@ -48,11 +47,6 @@ def floor(plan: Plan, forward: Work, device: str) -> Work:
             call()
 
     return run
-
-
-def _products(schedule: Schedule) -> Iterator[Node]:
-    for work in filter(None, [schedule.forward, schedule.backward]):
-        yield from (x for step in unrolled(work.steps) for x in step.body if x.op == "matmul")
 
 
 def _is_transposed(node: Node) -> bool:

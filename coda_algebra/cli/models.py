@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from coda_algebra.cli import console, files
-from coda_algebra.cli.console import InputError
+from coda_algebra.cli.errors import InputError, suggestion
 from coda_algebra.cli.settings import BUILT_IN, Settings
 
 MAX_LAYERS = 1000
@@ -67,7 +67,7 @@ def _located(settings: Settings) -> tuple[Path, str]:
     except Exception as error:
         raise InputError(
             f"{name!r} is no file, no built-in block ({', '.join(BUILT_IN)}), and no model that "
-            f"can be fetched ({type(error).__name__}){console.suggestion(name, BUILT_IN)}"
+            f"can be fetched ({type(error).__name__}){suggestion(name, BUILT_IN)}"
         ) from None
 
 
@@ -117,12 +117,12 @@ def _config(entries: dict[str, Any], path: Path, home: str, settings: Settings) 
     else:
         raise InputError(
             f"{path} has the model type {kind!r}, which transformers {transformers.__version__} "
-            f"does not know{console.suggestion(kind, known.keys())}"
+            f"does not know{suggestion(kind, known.keys())}"
         )
     config = factory.from_dict(dict(entries))
     changes = {factory.attribute_map.get(key, key): x for key, x in settings.values.items()}
     if unknown := [key for key in changes if not hasattr(config, key)]:
-        hint = console.suggestion(unknown[0], vars(config))
+        hint = suggestion(unknown[0], vars(config))
         raise InputError(f"the config has no key {unknown[0]!r}{hint}")
     if changes:
         config = factory.from_dict(_with_layers(entries, config, changes) | changes)
@@ -142,15 +142,17 @@ def _with_head(config: Any, settings: Settings) -> tuple[Any, Any]:
     """The class that adds a language-model head, and its config. A named architecture wins."""
     import transformers
 
-    own = getattr(config, "auto_map", None) or {}
-    if settings.trust_remote_code and (name := next((x for x in _HEADS if x in own), None)):
-        return getattr(transformers, name), config
-    for part in (config.get_text_config(decoder=not config.is_encoder_decoder or None), config):
-        mappings = {name: getattr(transformers, mapping) for name, mapping in _HEADS.items()}
+    own = [name for name in _HEADS if name in (getattr(config, "auto_map", None) or {})]
+    if own and settings.trust_remote_code:
+        return getattr(transformers, own[0]), config
+    # Of a model that also takes images, the language model alone is wanted.
+    text = config.get_text_config(decoder=None if config.is_encoder_decoder else True)
+    mappings = {name: getattr(transformers, mapping) for name, mapping in _HEADS.items()}
+    for part in (text, config):
         fits = {name: x[type(part)].__name__ for name, x in mappings.items() if type(part) in x}
         named = [name for name in fits if fits[name] in (config.architectures or ())]
-        if fits:
-            return getattr(transformers, (named or list(fits))[0]), part
+        if candidates := named or list(fits):
+            return getattr(transformers, candidates[0]), part
     raise InputError(
         f"the model type {config.model_type!r} is not a language model. "
         "Build it and its inputs in a Python file, and give file.py:name"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from coda_algebra.cli import console, files, targets
-from coda_algebra.cli.claims import verdict_data
-from coda_algebra.cli.console import InputError, Result
+from coda_algebra.cli.console import Result, verdict_data
+from coda_algebra.cli.errors import InputError
 from coda_algebra.cli.settings import Settings
 from coda_algebra.lower.export import standalone
 from coda_algebra.report import Plan

@@ -6,15 +6,15 @@ import textwrap
 
 from coda_algebra import ir
 from coda_algebra.cli import console
-from coda_algebra.cli.claims import verdict_data
-from coda_algebra.cli.console import InputError, Result
+from coda_algebra.cli.console import Result, verdict_data
+from coda_algebra.cli.errors import InputError, suggestion
 from coda_algebra.rules import RULES, declared_rules
 
 
 def listed(only: str) -> Result:
     known = [*RULES, *declared_rules()]
     if not (chosen := [rule for rule in known if only in rule.name]):
-        hint = console.suggestion(only, (rule.name for rule in known))
+        hint = suggestion(only, (rule.name for rule in known))
         raise InputError(f"no rule has {only!r} in its name{hint}")
     texts, data = [], []
     for rule in chosen:

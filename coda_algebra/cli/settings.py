@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from coda_algebra.cli.console import InputError
+from coda_algebra.cli.errors import InputError
 
 BUILT_IN = ("llama", "coda-layer", "gpt", "swiglu", "lm-head", "lora")
 MAX_TOKENS = 2**24
@@ -27,14 +27,20 @@ class Settings(NamedTuple):
     trust_remote_code: bool
 
     @property
-    def is_python(self) -> bool:
-        return self.target.endswith(".py") or self.target.rpartition(":")[0].endswith(".py")
+    def name(self) -> str:
+        """In `file.py:name`, the name. Other targets have none."""
+        file, _, name = self.target.rpartition(":")
+        return name if file.endswith(".py") else ""
 
     @property
     def path(self) -> Path:
         """The file or folder that the target names, if it names one."""
-        has_name = self.is_python and not self.target.endswith(".py")
-        return Path(self.target.rpartition(":")[0] if has_name else self.target).expanduser()
+        file = self.target.rpartition(":")[0]
+        return Path(file if file.endswith(".py") else self.target).expanduser()
+
+    @property
+    def is_python(self) -> bool:
+        return self.path.suffix == ".py"
 
     @property
     def values(self) -> dict[str, Any]:
@@ -46,14 +52,16 @@ class Settings(NamedTuple):
         return values
 
     def sequences(self, longest: int | None = None) -> int:
-        """How many sequences of equal length the tokens make up."""
-        if self.batch is None:
-            limit = min(longest or _SEQUENCE, _SEQUENCE, self.tokens)
-            lengths = [n for n in range(limit // 4 + 1, limit + 1) if self.tokens % n == 0]
-            if not lengths and longest and self.tokens > longest:
-                problem = f"{self.tokens} tokens do not split into sequences of about {limit}"
-                raise InputError(f"{problem}; give --batch, or other --tokens")
-            return self.tokens // max(lengths, default=self.tokens)
-        if self.tokens % self.batch:
-            raise InputError(f"--batch {self.batch} does not divide --tokens {self.tokens}")
-        return self.batch
+        """How many sequences of equal length the tokens make up. A model may set the `longest`."""
+        if self.batch is not None:
+            if self.tokens % self.batch:
+                raise InputError(f"--batch {self.batch} does not divide --tokens {self.tokens}")
+            return self.batch
+        limit = min(longest or _SEQUENCE, _SEQUENCE, self.tokens)
+        for length in range(limit, limit // 4, -1):  # shorter ones would hide attention's cost
+            if self.tokens % length == 0:
+                return self.tokens // length
+        if longest and self.tokens > longest:
+            problem = f"{self.tokens} tokens do not split into sequences of about {limit}"
+            raise InputError(f"{problem}; give --batch, or other --tokens")
+        return 1

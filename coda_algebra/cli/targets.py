@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from coda_algebra import capture, ir
 from coda_algebra.cli import blocks, console, depth, files, models
-from coda_algebra.cli.console import InputError
+from coda_algebra.cli.errors import InputError
 from coda_algebra.cli.settings import BUILT_IN, Settings
 from coda_algebra.ir.tracing import default_dtype
 from coda_algebra.proofs import ClaimError, parse_inputs
@@ -33,11 +33,14 @@ class Target(NamedTuple):
     """The depth of a model whose config says all about its layers."""
 
     @property
+    def arguments(self) -> list[Tensor]:
+        return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, Tensor)]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        """The arguments and the parameters."""
-        given = [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, Tensor)]
+        """The arguments and the parameters, each once."""
         held = self.function.parameters() if isinstance(self.function, nn.Module) else ()
-        return list(dict.fromkeys([*given, *held]))
+        return list(dict.fromkeys([*self.arguments, *held]))
 
     def to(self, device: str | None, dtype: torch.dtype) -> Target:
         """Convert the arguments, and a module in place."""
@@ -48,7 +51,7 @@ class Target(NamedTuple):
 
         if isinstance(self.function, nn.Module):
             self.function.to(device=device, dtype=dtype)
-        copies = {x: moved(x) for x in self._replace(function=moved).tensors}
+        copies = {x: moved(x) for x in self.arguments}  # a tensor given twice stays one
         args, kwargs = pytree.tree_map_only(Tensor, copies.__getitem__, (self.args, self.kwargs))
         return self._replace(args=args, kwargs=kwargs)
 
@@ -86,7 +89,7 @@ def plan(target: Target) -> Plan:
 
 def _from_file(settings: Settings, device: str) -> Target:
     found = vars(files.run(settings.path))
-    name = "" if settings.target.endswith(".py") else settings.target.rpartition(":")[2]
+    name = settings.name
     if name not in found:
         own = [k for k, x in found.items() if getattr(x, "__module__", "") == found["__name__"]]
         problem = f"{settings.path} has no {name!r}" if name else f"say {settings.path}:NAME"
@@ -100,11 +103,10 @@ def _from_file(settings: Settings, device: str) -> Target:
         if isinstance(value, nn.Module | type):
             raise InputError(f"{settings.target} needs example inputs: {_HOW}")
         return _built(value, settings, device)
-    spare = dict(settings.values)
     if isinstance(value, type):
         wanted = inspect.signature(value).parameters
         with torch.device(device):
-            value = value(**{key: spare[key] for key in spare if key in wanted})
+            value = value(**{key: x for key, x in settings.values.items() if key in wanted})
     return Target(value, (), _inputs(settings, device), settings.training).to(device, dtype)
 
 
@@ -161,7 +163,9 @@ def _inputs(settings: Settings, device: str) -> dict[str, Tensor]:
         shape, domain = [number(size) for size in node.shape], signature.domains[name]
         if node.dtype.is_floating_point:
             x = torch.randn(shape, device=device)
-            x = x if -1 in domain.sign else x.abs() + 0.1
+            if -1 not in domain.sign:
+                x = x.abs() + 0.1
+            # Weights are scaled as at initialisation, so that `bench` meets ordinary values.
             is_weight = len(shape) == 2 and not {"M", "B", "S"} & set(map(str, node.shape))
             tensors[name] = (x / shape[-1] ** 0.5 if is_weight else x).requires_grad_()
         else:

@@ -8,8 +8,8 @@ from coda_algebra import ir, lower
 from coda_algebra.ir.steps import Loop, Step, running_max
 from coda_algebra.planner import Schedule, Unfused, costs
 from coda_algebra.planner.costs import Cost
+from coda_algebra.report.contents import is_vector
 from coda_algebra.report.formulas import formulas, is_shown
-from coda_algebra.report.names import is_vector
 
 Part = Schedule | Unfused
 Entry = dict[str, Any]

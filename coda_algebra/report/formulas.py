@@ -12,7 +12,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Step, viewed
 from coda_algebra.planner import Schedule
-from coda_algebra.report.names import steps_of, stored_names
+from coda_algebra.report.contents import steps_of, stored_names
 from coda_algebra.rules.matching import is_row_vector
 
 _LONG_DECIMAL = re.compile(r"\d+\.\d{7,}(e-?\d+)?")

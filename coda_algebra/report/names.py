@@ -9,25 +9,12 @@ from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import VIEWS, Step, running_max, unrolled, viewed
+from coda_algebra.ir.steps import VIEWS, running_max, viewed
 from coda_algebra.planner import Schedule
-from coda_algebra.rules.matching import is_row_vector
+from coda_algebra.report.contents import is_vector, products, stored_names
 
 _NUMBERED = re.compile(r"d?(t|acc|sum|sumexp|max)\d+")
 """What the planner calls such a value."""
-
-
-def steps_of(schedule: Schedule) -> list[Step]:
-    """The forward's steps, and then the backward's."""
-    backward = schedule.backward.steps if schedule.backward else ()
-    return list(unrolled([*schedule.forward.steps, *backward]))
-
-
-def stored_names(schedule: Schedule) -> dict[Node, str]:
-    """A distinct name for every value that a schedule keeps in memory."""
-    given = [*schedule.forward.inputs, *(schedule.backward.inputs if schedule.backward else ())]
-    made = [x for step in steps_of(schedule) for x in step.outputs]
-    return ir.name_nodes([*(x for x in given if not x.inputs), *made], schedule.names)
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,11 +33,6 @@ def with_readable_names(schedule: Schedule) -> Schedule:
     return replace(schedule, names={**schedule.names, **namer.names})
 
 
-def is_vector(node: Node) -> bool:
-    """Whether the node has one value for each row, or one for each column, or only one."""
-    return is_row_vector(node) or node.shape[:1] in ((), (1,))
-
-
 def _bare(node: Node) -> Node:
     """The value of which the node is a view or a rounding."""
     while node.op in (*VIEWS, "cast", "detach"):
@@ -66,7 +48,7 @@ class _Namer:
         self.stored = {_bare(node): node for node in reversed(self.names)}
         outputs = schedule.forward.outputs[: len(schedule.region.graph.outputs)]
         self.results = [viewed(node, self.names) for node in outputs]
-        self.products = [x for step in steps_of(schedule) for x in step.body if x.op == "matmul"]
+        self.products = products(schedule)
 
     def rename(self, node: Node) -> None:
         value = _bare(node)

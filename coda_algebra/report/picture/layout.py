@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from coda_algebra.report.picture.ops import Op
 
-_ROW, _GAP, _LETTER, _LONGEST, _SWEEPS = 23, 8, 6.3, 14, 12
+_ROW, _GAP, _LETTER, _PADDING = 23, 8, 6.3, 12  # in pixels
+_LONGEST = 14  # letters of a label
+_SWEEPS = 12  # down and up in turn, each moving every box towards its neighbours
 
 
 class Box(NamedTuple):
@@ -29,7 +31,7 @@ class Drawing(NamedTuple):
 def laid_out(ops: Sequence[Op]) -> Drawing:
     """`ops` come after their operands."""
     texts = [x.label if len(x.label) <= _LONGEST else x.label[: _LONGEST - 1] + "…" for x in ops]
-    widths = [round(_LETTER * len(text)) + 12 for text in texts]
+    widths = [round(_LETTER * len(text)) + _PADDING for text in texts]
     users: list[list[int]] = [[] for _ in ops]
     for i, op in enumerate(ops):
         for operand in op.operands:
@@ -60,9 +62,9 @@ def _levels(ops: Sequence[Op], users: Sequence[Sequence[int]]) -> list[int]:
     for op in ops:
         start = starts.setdefault(op.step, max(levels, default=0) + 1)
         levels.append(max([start, *(levels[i] + 1 for i in op.operands)]))
-    ends = {
-        op.step: level for level, op in sorted(zip(levels, ops, strict=True), key=lambda x: x[0])
-    }
+    ends: dict[int | None, int] = {}
+    for op, level in zip(ops, levels, strict=True):
+        ends[op.step] = max(level, ends.get(op.step, 0))
     for i, op in reversed(list(enumerate(ops))):
         latest = min((levels[user] - 1 for user in users[i]), default=levels[i])
         levels[i] = latest if op.step is None else min(latest, ends[op.step])

@@ -31,12 +31,13 @@ def forward_ops(schedule: Schedule) -> list[Op]:
     taken = _followed(schedule, order, steps)
     # An op that a rewrite dissolved happens where its operands and its first user both are.
     for node in reversed(order):
+        user = taken.setdefault(node, len(steps) - 1)
         for operand in node.inputs:
             sources = [taken[x] for x in operand.inputs if x in taken]
-            taken.setdefault(operand, max([taken.setdefault(node, len(steps) - 1), *sources]))
+            taken.setdefault(operand, max([user, *sources]))
     drawn = _Drawn(graph.names, graph.origins)
     for node in order:
-        drawn.add(node, taken.get(node, 0) if node.inputs and steps else None)
+        drawn.add(node, taken[node] if node.inputs and steps else None)
     return drawn.ops
 
 
@@ -60,10 +61,10 @@ def _followed(schedule: Schedule, order: Sequence[Node], steps: Sequence[Step]) 
     for stage in (*history.forward, *history.joint) if history else ():
         new: dict[Node, Node] = {}
         for node in ir.topological(images.values()):
-            rewrite = stage.get(node)
-            new[node] = (
-                rewrite.result if rewrite else ir.rebuild(node, [new[x] for x in node.inputs])
-            )
+            if rewrite := stage.get(node):
+                new[node] = rewrite.result
+            else:
+                new[node] = ir.rebuild(node, [new[x] for x in node.inputs])
         images = {node: new[image] for node, image in images.items()}
     planned = without_casts([x for step in steps for x in step.outputs])
     home: dict[Node, int] = {}
@@ -97,11 +98,13 @@ class _Drawn:
             self.places[node] = operands
         else:
             name = self.names.get(node) or (node.attrs[0] if node.op == "input" else "")
-            label = label or (name or "saved" if step is None else _label(node))
+            if step is None:
+                label, operands = name or "saved", ()
             notes = [name, ir.format_shape(node.shape), self.origins.get(node, "")]
             self.places[node] = (len(self.ops),)
-            given = () if step is None else operands
-            self.ops.append(Op(label, "  ".join(filter(None, notes)), step, given))
+            self.ops.append(
+                Op(label or _label(node), "  ".join(filter(None, notes)), step, operands)
+            )
 
 
 def _label(node: Node) -> str:
