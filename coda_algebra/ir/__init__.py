@@ -90,8 +90,7 @@ __all__ = [
     "iota", "is_elementwise", "le", "log", "log_softmax", "logical_and", "logical_not",
     "logical_or", "logsumexp", "lt", "matmul", "max", "maximum", "mean", "minimum", "mul",
     "name_nodes", "ne", "neg", "opaque", "pad", "permute", "positions", "pow", "product", "rebuild",
-    "relu", "reshape", "resized",
-    "rsqrt", "sigmoid", "silu", "sin", "size_value", "slice", "softmax", "sqrt",
-    "squeeze", "sub", "substitute", "sum", "sum_to", "symbol", "tanh", "topological", "transpose",
-    "unsqueeze", "where", "with_rank",
+    "relu", "reshape", "resized", "rsqrt", "sigmoid", "silu", "sin", "size_value", "slice",
+    "softmax", "sqrt", "squeeze", "sub", "substitute", "sum", "sum_to", "symbol", "tanh",
+    "topological", "transpose", "unsqueeze", "where", "with_rank",
 ]  # fmt: skip

@@ -5,6 +5,7 @@ Several names here (`sum`, `max`, `slice`, ...) hide Python builtins, as they do
 
 from __future__ import annotations
 
+import builtins
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -89,7 +90,10 @@ def as_node(operand: Operand) -> Node:
 
 
 def _category(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+    """Booleans promote to integers, and integers to floats."""
+    if dtype == torch.bool:
+        return 0
+    return 2 if dtype.is_floating_point else 1
 
 
 def result_dtype(*operands: Operand) -> torch.dtype:
@@ -97,9 +101,10 @@ def result_dtype(*operands: Operand) -> torch.dtype:
     ranked = []
     for operand in operands:
         dtype = as_node(operand).dtype
-        strength = 1 + bool(operand.shape) if isinstance(operand, Node) else 0
+        is_tensor = isinstance(operand, Node)
+        strength = (is_tensor, is_tensor and operand.rank > 0)
         ranked.append(((_category(dtype), strength), dtype))
-    top = sorted(rank for rank, _ in ranked)[-1]
+    top = builtins.max(rank for rank, _ in ranked)
     return functools.reduce(torch.promote_types, (dtype for rank, dtype in ranked if rank == top))
 
 
@@ -269,7 +274,9 @@ def axis_of(x: Node, axis: int) -> int:
 
 def axes_of(x: Node, axes: Axes) -> tuple[int, ...]:
     """Return the axes sorted and counted from the front. None means all of them."""
-    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    if axes is None:
+        return tuple(range(x.rank))
+    listed = [axes] if isinstance(axes, int) else axes
     return tuple(sorted({axis_of(x, axis) for axis in listed}))
 
 
@@ -289,7 +296,7 @@ def max(x: Node, axes: Axes = None, *, first: bool = False) -> Node:
     Ties share the gradient, as in `amax`. With `first` it goes to the first of them, as in
     `max(dim)`, and the node has a second attribute, `"first"`.
     """
-    return _reduce("max", x, axes, *(["first"] if first else []))
+    return _reduce("max", x, axes, "first") if first else _reduce("max", x, axes)
 
 
 def matmul(a: Node, b: Node) -> Node:

@@ -38,13 +38,17 @@ def exact(value: Any) -> Value:
     return value.xreplace({f: sympy.sympify(v) for f, v in floats.items()})
 
 
+def _looks_typed(value: float) -> bool:
+    return float(f"{value:.{_TYPED_DIGITS}g}") == value
+
+
 @functools.lru_cache(maxsize=4096)
 def _read_float(value: float) -> Fraction | float:
     if math.isnan(value):
         raise ValueError("NaN is not a constant of the IR")
     if math.isinf(value):
         return value
-    if float(f"{value:.{_TYPED_DIGITS}g}") != value:
+    if not _looks_typed(value):
         small = Fraction(value).limit_denominator(_SMALL_DENOMINATOR)
         if float(small) == value:
             return small
@@ -55,7 +59,8 @@ def is_rounded(value: Value) -> bool:
     """Whether a value has the full digits of a computed float, as `math.sqrt(2)` has."""
     if not isinstance(value, Fraction) or value.denominator <= _SMALL_DENOMINATOR:
         return False
-    return Fraction(f"{float(value):.{_TYPED_DIGITS}g}") != value == Fraction(repr(float(value)))
+    number = float(value)
+    return value == Fraction(repr(number)) and not _looks_typed(number)
 
 
 def format_value(value: Value) -> str:

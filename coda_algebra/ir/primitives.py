@@ -110,7 +110,8 @@ def _pow_domain(node: Node) -> Domain | None:
 
 
 def _where_gradient(node: Node, grad: Node, which: int) -> Node:
-    return b.where(node.inputs[0], *((grad, 0) if which == 1 else (0, grad)))
+    condition = node.inputs[0]
+    return b.where(condition, grad, 0) if which == 1 else b.where(condition, 0, grad)
 
 
 def _slice(call: Call, x: Tensor) -> Tensor:
@@ -215,3 +216,8 @@ PRIMITIVES: dict[str, Primitive] = {
 def is_elementwise(op: str) -> bool:
     """Whether each element of the op's result depends only on that element of its operands."""
     return PRIMITIVES[op].kind == "elementwise"
+
+
+def is_natural_power(node: Node) -> bool:
+    """Whether the node is `x ** n` for a whole `n >= 0`, and so a polynomial in `x`."""
+    return node.op == "pow" and _pow_domain(node) is None

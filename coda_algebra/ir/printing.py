@@ -50,8 +50,11 @@ def formula(
 
 
 def _is_slight(node: Node) -> bool:
-    proper = ([size for size in x.shape if size != 1] for x in (node, *node.inputs))
-    return node.op == "detach" or (node.op == "reshape" and next(proper) == next(proper))
+    """Whether the node is a `detach`, or only adds or drops axes of size 1."""
+    if node.op != "reshape":
+        return node.op == "detach"
+    after, before = ([size for size in x.shape if size != 1] for x in (node, *node.inputs))
+    return after == before
 
 
 def _render(node: Node, texts: Mapping[Node, _Text], names: Mapping[Node, str]) -> _Text:
@@ -65,15 +68,17 @@ def _render(node: Node, texts: Mapping[Node, _Text], names: Mapping[Node, str]) 
             return _Text(f"{left.at(_PRODUCT)} / {divisor}", _PRODUCT)
     if infix := PRIMITIVES[node.op].infix:
         pattern, precedence = infix
-        parts = (text.at(precedence + bool(i)) for i, text in enumerate(operands))
+        first, *rest = operands  # operators group from the left
+        parts = first.at(precedence), *(text.at(precedence + 1) for text in rest)
         return _Text(pattern.format(*parts), precedence)
     match node.op:
         case "input":
             return _Text(node.attrs[0])
         case "const":
             text = format_value(node.attrs[0])
-            compound = "/" in text or "*" in text
-            return _Text(text, _SUM if " " in text else _PRODUCT if compound else _POWER)
+            if " " in text:
+                return _Text(text, _SUM)
+            return _Text(text, _PRODUCT if "/" in text or "*" in text else _POWER)
         case "pow" if node.attrs[0] not in _ROOTS:
             power = format_value(node.attrs[0])
             power = f"({power})" if "/" in power else power

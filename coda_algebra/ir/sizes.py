@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -52,10 +53,7 @@ def as_shape(sizes: Iterable[Any]) -> Shape:
 
 def product(sizes: Iterable[Size]) -> Size:
     """Return the number of elements of a shape."""
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return as_size(total)
+    return as_size(math.prod(sizes))
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:

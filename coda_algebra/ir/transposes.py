@@ -35,6 +35,7 @@ def of_slice(node: Node, grad: Node, which: int) -> Node:
     size, count = node.inputs[0].shape[axis], node.shape[axis]
     if step == 1:
         return c.pad(grad, axis, start, as_size(size - stop))
+    # Pad each element to a whole stride, flatten, and then fit the two ends to the source.
     within_stride = isinstance(start, int) and isinstance(step, int) and start < step
     lead = start if within_stride and as_size(count * step) == size else 0
     strides = c.pad(c.unsqueeze(grad, axis + 1), axis + 1, lead, as_size(step - 1 - lead))
@@ -52,7 +53,8 @@ def of_slices(grads: Mapping[Node, Node]) -> Node | None:
     some = next(iter(grads))
     axis, _, _, step = some.attrs
     size = some.inputs[0].shape[axis]
-    by_start = {piece.attrs[1]: piece for piece in grads if piece.attrs[0::3] == (axis, step)}
+    alike = (piece for piece in grads if (piece.attrs[0], piece.attrs[3]) == (axis, step))
+    by_start = {piece.attrs[1]: piece for piece in alike}
     if len(by_start) != len(grads):
         return None
     if step != 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,14 +13,17 @@ from torch._ops import OpOverload
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.aten import (  # noqa: F401 (importing them fills the tables)
+    backwards,
     contractions,
     indexing,
     layout,
+    losses,
+    norms,
     pointwise,
     reductions,
-    verifier_only,
+    rounding,
 )
-from coda_algebra.ir.aten.registry import EXTENDED, FUSIBLE, Unsupported
+from coda_algebra.ir.aten.registry import FUSIBLE, VERIFIER_ONLY, Unsupported
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.sizes import UndecidedSize, as_size, floor_quotient, product
 
@@ -29,9 +33,9 @@ MAX_LITERAL_ELEMENTS = 256
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
 
 
-def handler_for(name: str, overload: str, extended: bool = False) -> Callable[..., Any] | None:
+def handler_for(name: str, overload: str, verifying: bool = False) -> Callable[..., Any] | None:
     """Return the function that translates an operator, if there is one."""
-    tables = (EXTENDED, FUSIBLE) if extended else (FUSIBLE,)
+    tables = (VERIFIER_ONLY, FUSIBLE) if verifying else (FUSIBLE,)
     keys = (f"{name}.{overload}", name)
     return next((table[key] for key in keys for table in tables if key in table), None)
 
@@ -73,7 +77,7 @@ def literal(tensor: torch.Tensor) -> Node:
             "pass this one as an input"
         )
     values = tensor.flatten().tolist()
-    if any(value != value for value in values):
+    if any(map(math.isnan, values)):
         raise Unsupported("a constant holds NaN")
     if len(set(values)) <= 1:
         return c.full(tensor.shape, values[0] if values else 0, tensor.dtype)
@@ -102,8 +106,9 @@ def _without_mutation(step: torch.fx.Node) -> Any:
     if torch.Tag.inplace_view in target.tags or not isinstance(operand, torch.fx.Node):
         return target
     fresh = isinstance(operand.target, OpOverload) and not operand.target.is_view
+    updated_before = "_." in str(operand.target)  # then it is whatever that update wrote to
     name = target.overloadpacket.__name__
-    if name.endswith("_") and fresh and len(operand.users) == 1 and "_." not in str(operand.target):
+    if name.endswith("_") and fresh and len(operand.users) == 1 and not updated_before:
         return getattr(getattr(torch.ops.aten, name[:-1], None), target._overloadname, target)
     return target
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import string
 from collections.abc import Sequence
 from typing import Any
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
-from coda_algebra.ir.aten.registry import add, aligned, translates
+from coda_algebra.ir.aten.registry import add, aligned, translates, verifier_only
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.sizes import ShapeError, product
 
@@ -35,14 +36,40 @@ def _linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
     return y if bias is None else add(y, bias)
 
 
-@translates("addmm.default addmv baddbmm.default")
-def _addmm(bias: Node, x: Node, y: Node, beta: Any = 1, alpha: Any = 1) -> Node:
-    scaled = matmul(x, y) * alpha
+def _with_bias(bias: Node, products: Node, beta: Any = 1, alpha: Any = 1) -> Node:
+    scaled = products * alpha
     return scaled if beta == 0 else add(scaled, bias * beta)
 
 
+@translates("addmm.default addmv baddbmm.default")
+def _addmm(bias: Node, x: Node, y: Node, beta: Any = 1, alpha: Any = 1) -> Node:
+    return _with_bias(bias, matmul(x, y), beta, alpha)
+
+
+@translates("outer ger")
+def _outer(x: Node, y: Node) -> Node:
+    return c.unsqueeze(x, 1) * c.unsqueeze(y, 0)
+
+
+@verifier_only("addr")
+def _addr(bias: Node, x: Node, y: Node, **scales: Any) -> Node:
+    return _with_bias(bias, _outer(x, y), **scales)
+
+
+@verifier_only("addbmm")
+def _addbmm(bias: Node, x: Node, y: Node, **scales: Any) -> Node:
+    return _with_bias(bias, c.squeeze(b.sum(x @ y, 0), 0), **scales)
+
+
+@verifier_only("kron")
+def _kron(x: Node, y: Node) -> Node:
+    x, y = (c.with_rank(z, max(x.rank, y.rank)) for z in (x, y))
+    outer = b.reshape(x, [n for size in x.shape for n in (size, 1)])
+    inner = b.reshape(y, [n for size in y.shape for n in (1, size)])
+    return b.reshape(outer * inner, map(operator.mul, x.shape, y.shape))
+
+
 translates("mm.dtype bmm.dtype")(lambda x, y, dtype: matmul(b.cast(x, dtype), b.cast(y, dtype)))
-translates("outer ger")(lambda x, y: c.unsqueeze(x, 1) * c.unsqueeze(y, 0))
 
 
 @translates("tensordot")
@@ -71,9 +98,10 @@ def einsum(equation: str, operands: Sequence[Node], path: Any = None) -> Node:
 def _parse(equation: str, operands: Sequence[Node]) -> tuple[list[str], str]:
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    spans = [x.rank - len(term) + 3 for x, term in zip(operands, terms, strict=True)]
+    # The axes that "..." stands for get Greek letters, which no equation can hold.
+    spans = [x.rank - len(term) + len("...") for x, term in zip(operands, terms, strict=True)]
     most = max((n for n, term in zip(spans, terms, strict=True) if "..." in term), default=0)
-    dots = "".join(chr(0x3B1 + i) for i in range(most))
+    dots = "".join(chr(ord("α") + i) for i in range(most))
     if not arrow:
         output = "..." + "".join(sorted(k for k in left if k.isalpha() and left.count(k) == 1))
     terms = [term.replace("...", dots[most - n :]) for term, n in zip(terms, spans, strict=True)]
@@ -100,7 +128,8 @@ def _without_broadcast(term: Labelled, wide: set[str]) -> Labelled:
 def _summed(term: Labelled, needed: str) -> Labelled:
     x, labels = term
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
-    return c.squeeze(b.sum(x, axes), axes) if axes else x, "".join(k for k in labels if k in needed)
+    kept = "".join(label for label in labels if label in needed)
+    return c.squeeze(b.sum(x, axes), axes) if axes else x, kept
 
 
 def _arranged(term: Labelled, order: str) -> Node:

@@ -10,10 +10,10 @@ import torch
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.aten import layout
-from coda_algebra.ir.aten.registry import Unsupported, translates, where
+from coda_algebra.ir.aten.registry import Unsupported, translates, verifier_only, where
 from coda_algebra.ir.node import Node, Operand
 from coda_algebra.ir.shape_rules import with_size
-from coda_algebra.ir.sizes import Size, as_size
+from coda_algebra.ir.sizes import ShapeError, Size, as_size, at_most, whole_quotient
 from coda_algebra.ir.transposes import of_slice
 
 Indices = Sequence[Node | None]
@@ -34,19 +34,19 @@ def _take_along_dim(x: Node, index: Node, dim: int | None = None) -> Node:
     return b.gather(x, _wrapped(index, x.shape[dim]), dim)
 
 
-@translates("index_select", extended=True)
+@verifier_only("index_select")
 def index_select(x: Node, dim: int, index: Node) -> Node:
     axis = b.axis_of(x, dim)
     return b.gather(x, b.reshape(index, with_size((1,) * x.rank, axis, -1)), axis)
 
 
-@translates("embedding", extended=True)
+@verifier_only("embedding")
 def _embedding(table: Node, index: Node, *options: Any) -> Node:
     return b.reshape(index_select(table, 0, index), (*index.shape, table.shape[1]))
 
 
 def _wrapped(index: Node, size: Size) -> Node:
-    """Negative indices count from the end."""
+    """Negative indices count from the end. An `arange` has none."""
     source = index.inputs[0] if index.op == "reshape" else index
     return index if source.op == "iota" else b.where(b.lt(index, 0), index + size, index)
 
@@ -74,11 +74,11 @@ def _is_pick(x: Node, indices: Indices) -> bool:
 def _pick(x: Node, indices: Indices) -> Node:
     if not _is_pick(x, indices):
         raise Unsupported("indexing other than one label per row")
-    labels = _given(indices)[1][1]
+    _, (_, labels) = _given(indices)
     return c.squeeze(b.gather(x, c.unsqueeze(_wrapped(labels, x.shape[1]), 1), 1), 1)
 
 
-@translates("index.Tensor _unsafe_index", extended=True)
+@verifier_only("index.Tensor _unsafe_index")
 def _index(x: Node, indices: Indices) -> Node:
     if _is_pick(x, indices):
         return _pick(x, indices)
@@ -111,13 +111,13 @@ def _fitted(values: Operand, index: Node, x: Node, axis: int) -> Node:
     return values
 
 
-@translates("scatter_add", extended=True)
+@verifier_only("scatter_add")
 def _scatter_add(x: Node, dim: int, index: Node, values: Operand) -> Node:
     axis = b.axis_of(x, dim)
     return x + c.scatter_sum(_fitted(values, index, x, axis), index, axis, x.shape[axis])
 
 
-@translates("scatter", extended=True)
+@verifier_only("scatter")
 def _scatter(x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None) -> Node:
     axis = b.axis_of(x, dim)
     if reduce == "add":
@@ -128,14 +128,14 @@ def _scatter(x: Node, dim: int, index: Node, values: Operand, reduce: str | None
     return b.where(hit, _fitted(values, index, x, axis), x)
 
 
-@translates("index_add", extended=True)
+@verifier_only("index_add")
 def _index_add(x: Node, dim: int, index: Node, values: Node, alpha: Any = 1) -> Node:
     axis = b.axis_of(x, dim)
     laid = b.reshape(index, with_size((1,) * x.rank, axis, -1))
     return x + c.scatter_sum(values * alpha, laid, axis, x.shape[axis])
 
 
-@translates("index_put _index_put_impl _unsafe_index_put", extended=True)
+@verifier_only("index_put _index_put_impl _unsafe_index_put")
 def _index_put(
     x: Node, indices: Indices, values: Node, accumulate: bool = False, unsafe: bool = False
 ) -> Node:
@@ -181,7 +181,7 @@ def select_scatter(x: Node, values: Node, dim: int, index: Size) -> Node:
     return slice_scatter(x, c.unsqueeze(values, dim), dim, index, end)
 
 
-@translates("diag_embed", extended=True)
+@verifier_only("diag_embed")
 def _diag_embed(x: Node, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Node:
     if (offset, dim1 % (x.rank + 1), dim2 % (x.rank + 1)) != (0, x.rank - 1, x.rank):
         raise Unsupported("diag_embed off the main diagonal of the last two axes")
@@ -189,7 +189,7 @@ def _diag_embed(x: Node, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Nod
     return b.where(on_diagonal, c.unsqueeze(x, -1), b.const(0, x.dtype))
 
 
-@translates("diagonal diagonal_copy", extended=True)
+@verifier_only("diagonal diagonal_copy")
 def _diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     axes = b.axis_of(x, dim1), b.axis_of(x, dim2)
     if offset or x.shape[dim1] != x.shape[dim2]:
@@ -198,10 +198,20 @@ def _diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     return c.squeeze(b.gather(x, c.positions(x.shape[-1], -2, x.rank), -1), -1)
 
 
-translates("trace", extended=True)(lambda x: b.reshape(b.sum(_diagonal(x)), ()))
+verifier_only("trace")(lambda x: b.reshape(b.sum(_diagonal(x)), ()))
 
 
-@translates("diagonal_scatter", extended=True)
+@verifier_only("diagonal_scatter")
 def _diagonal_scatter(x: Node, values: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     written = _diag_embed(c.full(values.shape, True, torch.bool), offset, dim1, dim2)
     return b.where(written, _diag_embed(values, offset, dim1, dim2), x)
+
+
+@verifier_only("unfold")
+def unfold(x: Node, dim: int, width: Size, step: Size) -> Node:
+    axis = b.axis_of(x, dim)
+    if not at_most(width, x.shape[axis]):
+        raise ShapeError(f"a window of {width} does not fit axis {dim} of {x}")
+    count = as_size(whole_quotient(as_size(x.shape[axis] - width), step) + 1)
+    index = c.positions(count, axis, x.rank + 1) * step + c.positions(width, -1, x.rank + 1)
+    return b.gather(c.unsqueeze(x, -1), index, axis)

@@ -9,7 +9,7 @@ import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
-from coda_algebra.ir.aten.registry import Unsupported, translates
+from coda_algebra.ir.aten.registry import Unsupported, translates, verifier_only
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.shape_rules import broadcast, with_size
 from coda_algebra.ir.sizes import (
@@ -22,6 +22,7 @@ from coda_algebra.ir.sizes import (
 )
 
 UNBOUNDED = 2**62
+"""PyTorch writes the open end of a slice as a number above this."""
 
 translates("view.default reshape _unsafe_view view_copy.default")(b.reshape)
 translates("view_as reshape_as")(lambda x, other: b.reshape(x, other.shape))
@@ -89,7 +90,9 @@ def sliced(
     x: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Node:
     start, end = slice_bounds(x.shape[b.axis_of(x, dim)], start, end)
-    whole_quotient(as_size(end - start + step - 1), step)
+    whole_quotient(
+        as_size(end - start + step - 1), step
+    )  # raises if the length depends on a remainder
     return b.slice(x, dim, start, end, step)
 
 
@@ -134,7 +137,7 @@ def chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
 
 
 @translates("unbind")
-def _unbind(x: Node, dim: int = 0) -> tuple[Node, ...]:
+def unbind(x: Node, dim: int = 0) -> tuple[Node, ...]:
     count = x.shape[dim]
     if not isinstance(count, int):
         raise Unsupported(f"unbinding an axis of size {count} gives a size-dependent tuple")
@@ -169,11 +172,13 @@ def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None
 
 
 def _repeated(x: Node, axis: int, count: Size, inner: bool) -> Node:
+    """Repeat each element in place if `inner`, else the whole axis."""
     size = x.shape[axis]
     if count == 1 or size == 1:
         return b.expand(x, with_size(x.shape, axis, size * count))
-    copies = c.unsqueeze(x, axis + inner)
-    copies = b.expand(copies, with_size(copies.shape, axis + inner, count))
+    new_axis = axis + 1 if inner else axis
+    copies = c.unsqueeze(x, new_axis)
+    copies = b.expand(copies, with_size(copies.shape, new_axis, count))
     return b.reshape(copies, with_size(x.shape, axis, size * count))
 
 
@@ -219,6 +224,14 @@ def _flip(x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
+@verifier_only("block_diag")
+def _block_diag(blocks: Sequence[Node]) -> Node:
+    matrices = [c.with_rank(block, 2) for block in blocks]
+    widths = [matrix.shape[1] for matrix in matrices]
+    rows = (c.pad(x, 1, sum(widths[:i]), sum(widths[i + 1 :])) for i, x in enumerate(matrices))
+    return b.cat(list(rows), 0)
+
+
 # ---- Factories ----------------------------------------------------------------------------------
 
 
@@ -246,12 +259,13 @@ translates("scalar_tensor")(lambda v, dtype=None: _full((), v, dtype or torch.ge
 
 @translates("arange")
 def _arange(*bounds: Size, dtype: torch.dtype | None = None) -> Node:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if any(isinstance(bound, float) for bound in bounds):
         if any(bound % 1 for bound in bounds if isinstance(bound, float)):
             raise Unsupported("arange with fractional bounds")
         whole = (int(bound) if isinstance(bound, float) else bound for bound in bounds)
         return _arange(*whole, dtype=dtype or torch.get_default_dtype())
+    start, end = (0, bounds[0]) if len(bounds) == 1 else bounds[:2]
+    step = bounds[2] if len(bounds) == 3 else 1
     span, stride = (end - start, step) if at_most(0, step) else (start - end, -step)
     count = whole_quotient(as_size(span + stride - 1), stride) if at_most(0, span) else 0
     return b.cast(b.iota(count) * step + start, dtype or torch.int64)

@@ -11,6 +11,7 @@ import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
+from coda_algebra.ir.aten.layout import chunk
 from coda_algebra.ir.aten.registry import (
     Unsupported,
     add,
@@ -21,6 +22,7 @@ from coda_algebra.ir.aten.registry import (
     mul,
     sub,
     translates,
+    verifier_only,
     where,
     widened,
 )
@@ -44,7 +46,9 @@ translates("bitwise_not")(_on_booleans(b.logical_not))
 
 
 def _scaled(x: Operand, alpha: Any) -> Operand:
-    return x if alpha == 1 else mul(x, alpha) if isinstance(x, Node) else exact(x) * exact(alpha)
+    if alpha == 1:
+        return x
+    return mul(x, alpha) if isinstance(x, Node) else exact(x) * exact(alpha)
 
 
 @translates("add")
@@ -111,7 +115,7 @@ translates("clamp_max")(lambda x, high: clamp(x, None, high))
 
 
 @translates("hardtanh")
-def hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
+def _hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
     return b.where(b.le(x, low), low, b.where(b.ge(x, high), high, x))
 
 
@@ -134,20 +138,26 @@ def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
 
 
 @translates("softplus")
-def softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
     scaled = widened(x) * beta
     smooth = b.log(b.exp(clamp(scaled, None, threshold)) + 1) / beta
     return b.where(b.gt(scaled, threshold), x, b.cast(smooth, x.dtype))
 
 
 @translates("gelu")
-def gelu(x: Node, approximate: str = "none") -> Node:
+def _gelu(x: Node, approximate: str = "none") -> Node:
     wide = widened(x)
     if approximate == "tanh":
         step = b.tanh((wide + wide**3 * 0.044715) * math.sqrt(2 / math.pi))
     else:
         step = b.erf(wide * math.sqrt(0.5))
     return b.cast(wide * 0.5 * (step + 1), x.dtype)
+
+
+@translates("glu")
+def _glu(x: Node, dim: int = -1) -> Node:
+    value, gate = chunk(x, 2, dim)
+    return value * b.sigmoid(gate)
 
 
 @translates("logaddexp")
@@ -220,10 +230,10 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "cosh": lambda x: (b.exp(x) + b.exp(-x)) / 2,
     "hypot": lambda x, y: c.sqrt(x**2 + y**2),
     "lerp": lambda x, y, weight: x + weight * (y - x),
-    "relu6": lambda x: hardtanh(x, 0, 6),
-    "hardsigmoid": lambda x: hardtanh(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * hardtanh(x + 3, 0, 6) / 6,
-    "mish": lambda x: x * b.tanh(softplus(x)),
+    "relu6": lambda x: _hardtanh(x, 0, 6),
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "mish": lambda x: x * b.tanh(_softplus(x)),
     "log_sigmoid": lambda x: -logaddexp(-x, b.const(0, x.dtype)),
     "log_sigmoid_forward": lambda x: (-logaddexp(-x, b.const(0, x.dtype)), x),
     "log_sigmoid_backward": lambda grad, x, _: grad * b.sigmoid(-x),
@@ -234,3 +244,31 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 }
 for _names, _function in _DIRECT.items():
     translates(_names)(broadcasting(_function))
+
+
+@verifier_only("celu")
+def _celu(x: Node, alpha: Any = 1.0) -> Node:
+    return _elu(x, alpha, 1, 1 / exact(alpha))
+
+
+@verifier_only("softshrink")
+def _softshrink(x: Node, limit: Any = 0.5) -> Node:
+    return c.relu(x - limit) - c.relu(-x - limit)
+
+
+@verifier_only("hardshrink")
+def _hardshrink(x: Node, limit: Any = 0.5) -> Node:
+    return b.where(b.le(b.abs(x), limit), 0, x)
+
+
+_RARER: dict[str, Callable[..., Any]] = {
+    "isnan": lambda x: b.ne(x, x),
+    "isposinf": lambda x: b.eq(x, math.inf),
+    "isneginf": lambda x: b.eq(x, -math.inf),
+    "isinf": lambda x: b.logical_or(b.eq(x, math.inf), b.eq(x, -math.inf)),
+    "logit": lambda x: b.log(x / (1 - x)),
+    "atanh": lambda x: b.log((1 + x) / (1 - x)) / 2,
+    "asinh": lambda x: b.log(x + c.sqrt(x**2 + 1)),
+}
+for _names, _function in _RARER.items():
+    verifier_only(_names)(_function)

@@ -15,7 +15,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 FUSIBLE: dict[str, Callable[..., Any]] = {}
 """Operators by name (`add`), or by name and overload (`max.dim`), which is looked up first."""
-EXTENDED: dict[str, Callable[..., Any]] = {}
+VERIFIER_ONLY: dict[str, Callable[..., Any]] = {}
 """Operators whose translation states their meaning but is no way to compute them."""
 
 
@@ -23,20 +23,28 @@ class Unsupported(Exception):
     """An operation that has no translation into the IR. The message says why."""
 
 
-def translates(names: str, *, extended: bool = False) -> Callable[[Handler], Handler]:
-    """Register a function, which has the operator's signature, under space-separated names."""
-
+def _registered_in(table: dict[str, Any], names: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        (EXTENDED if extended else FUSIBLE).update(dict.fromkeys(names.split(), handler))
+        table.update(dict.fromkeys(names.split(), handler))
         return handler
 
     return register
 
 
+def translates(names: str) -> Callable[[Handler], Handler]:
+    """Register a function, which has the operator's signature, under space-separated names."""
+    return _registered_in(FUSIBLE, names)
+
+
+def verifier_only(names: str) -> Callable[[Handler], Handler]:
+    """Likewise, for an operator that plans leave to PyTorch."""
+    return _registered_in(VERIFIER_ONLY, names)
+
+
 def aligned(*operands: Operand) -> list[Any]:
     """Bring tensors to one rank, as broadcasting does. Numbers and rank 0 stay as they are."""
-    ranked = [isinstance(x, Node) and x.rank for x in operands]
-    return [c.with_rank(x, max(ranked)) if r else x for x, r in zip(operands, ranked, strict=True)]
+    rank = max((x.rank for x in operands if isinstance(x, Node)), default=0)
+    return [c.with_rank(x, rank) if isinstance(x, Node) and x.rank else x for x in operands]
 
 
 def broadcasting(function: Callable[..., Node]) -> Callable[..., Node]:

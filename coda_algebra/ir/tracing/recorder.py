@@ -115,7 +115,7 @@ class Recorder(TorchDispatchMode):
             return args[0].shape == args[1].shape
         in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else _EMPTY.get(name, name)
-        handler = aten.handler_for(plain, func._overloadname, extended=True)
+        handler = aten.handler_for(plain, func._overloadname, verifying=True)
         if handler is None or func.namespace not in ("aten", "prims"):
             return self._decomposed(func, args, kwargs)
         operands = unwrapped(args)

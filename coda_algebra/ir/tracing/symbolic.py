@@ -55,7 +55,10 @@ def _remainder(size: Size, divisor: Size) -> Size:
 
 @functools.lru_cache(maxsize=4096)
 def _answer(gap: Size, equality: bool, generic: bool) -> bool | None:
-    """Whether `gap == 0` (or `gap >= 0`) at all sizes, or None if that depends on them."""
+    """Whether `gap == 0` (or `gap >= 0`) at all sizes, or None if that depends on them.
+
+    With `generic`, as for PyTorch's own questions, sizes are above 1 and unrelated.
+    """
     if always_at_most(gap, -1) or (equality and always_at_most(1, gap)):
         return False
     if gap == 0 or (not equality and always_at_most(0, gap)):
@@ -66,6 +69,7 @@ def _answer(gap: Size, equality: bool, generic: bool) -> bool | None:
         return False
     if gap.as_coeff_Add()[0] >= UNBOUNDED:
         return True
+    # Ask again for sizes of at least 2.
     return _answer(as_size(gap.xreplace({s: s + 1 for s in gap.free_symbols})), False, False)
 
 
