@@ -8,7 +8,7 @@ counterparts for IR nodes are `prove_equal`, `classify`, `classify_backward` and
 from coda_algebra.proofs.backward import verify_backward
 from coda_algebra.proofs.claims import assert_equivalent, verify
 from coda_algebra.proofs.equality import prove_equal
-from coda_algebra.proofs.floats import FloatReport
+from coda_algebra.proofs.errors import ClaimError
 from coda_algebra.proofs.locality import (
     Locality,
     LocalityReport,
@@ -17,9 +17,9 @@ from coda_algebra.proofs.locality import (
     locality,
 )
 from coda_algebra.proofs.programs import trace
-from coda_algebra.proofs.specs import ClaimError, Domain, parse_inputs
+from coda_algebra.proofs.specs import Domain, parse_inputs
 from coda_algebra.proofs.theorem import check_theorem, inherits_locality
-from coda_algebra.proofs.verdict import Step, Verdict
+from coda_algebra.proofs.verdict import FloatReport, Step, Verdict
 
 __all__ = [
     "ClaimError", "Domain", "FloatReport", "Locality", "LocalityReport", "Step", "Verdict",

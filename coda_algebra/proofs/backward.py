@@ -14,10 +14,11 @@ from coda_algebra.ir import Graph, Node, tracing
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.proofs.claims import decide
-from coda_algebra.proofs.equality import TIME_LIMIT, run_graph
-from coda_algebra.proofs.programs import Function, explained
-from coda_algebra.proofs.sampling import Sample
-from coda_algebra.proofs.specs import ClaimError, Domain, Signature, at_users_line, parse_inputs
+from coda_algebra.proofs.equality import TIME_LIMIT
+from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
+from coda_algebra.proofs.programs import Function
+from coda_algebra.proofs.sampling import Sample, run_graph
+from coda_algebra.proofs.specs import Domain, Signature, parse_inputs
 from coda_algebra.proofs.verdict import Verdict
 
 
@@ -36,8 +37,9 @@ def verify_backward(
     gradients, as `grad_output` or `grad_output_0`, `grad_output_1`, ...
     """
     signature = parse_inputs(inputs)
-    is_class = isinstance(function, type) and issubclass(function, torch.autograd.Function)
-    forward = Function(function.apply if is_class else function, signature.names)  # type: ignore[union-attr]
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        function = function.apply
+    forward = Function(function, signature.names)
     reals = [x.attrs[0] for x in signature.nodes if x.dtype.is_floating_point]
     wrt = reals if wrt is None else list(wrt)
     if not wrt or not set(wrt) <= set(reals):

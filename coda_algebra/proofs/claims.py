@@ -16,15 +16,17 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, Node, ShapeError
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
 from coda_algebra.ir.tracing.source import failure_position
+from coda_algebra.proofs.algebra.workspace import share_of
 from coda_algebra.proofs.derivation import distinct_names
 from coda_algebra.proofs.equality import TIME_LIMIT, shape_mismatch
+from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
 from coda_algebra.proofs.floats import measure_floats
-from coda_algebra.proofs.programs import Function, Program, explained
+from coda_algebra.proofs.programs import Function, Program
 from coda_algebra.proofs.prover import prove
-from coda_algebra.proofs.refuter import Refuter
+from coda_algebra.proofs.refuter import Refuter, first_found
 from coda_algebra.proofs.sampling import MAX_ELEMENTS, Sample, Sampler, largest_tensor
 from coda_algebra.proofs.size_cases import Case, for_all_sizes
-from coda_algebra.proofs.specs import ClaimError, Signature, at_users_line, parse_inputs
+from coda_algebra.proofs.specs import Signature, parse_inputs
 from coda_algebra.proofs.verdict import Verdict
 
 _FIRST_PROOF_SHARE = 0.25
@@ -118,31 +120,31 @@ class _Claim:
             return self.with_different_shapes(problem, signature, graphs[1])
         if (found := refuter.quickly()) is not None:
             return found
-        if not refuter.ever_defined and refuter.fits(refuter.sampler.distinct_sizes()):
+        if not refuter.ever_defined and refuter.is_small:
             self.require_running(signature)
-
-        def attempt(share: float) -> Verdict:
-            now, names = time.monotonic(), distinct_names(graphs)
-            return prove(
-                lefts, rights, signature.domains, now + share * (self.deadline - now), names
-            )
-
-        start = time.monotonic()
-        verdict = attempt(_FIRST_PROOF_SHARE)
-        hurried = time.monotonic() - start > (self.deadline - start) * _FIRST_PROOF_SHARE / 2
-        if (not verdict or verdict.conditions) and (found := refuter.at_edges()) is not None:
-            return found
-        if not verdict:
-            refuter.deadline -= hurried * (self.deadline - time.monotonic()) / 2
-            for search in (refuter.at_full_size, refuter.thoroughly):
-                if (found := search()) is not None:
-                    return found
-            verdict = attempt(1) if hurried else verdict
+        verdict = self.proved_or_searched(refuter, graphs)
         if not verdict:
             return verdict
         conditions = (*verdict.conditions, *_dtype_conditions(refuter.nodes))
         checked = self.cross_checked(verdict, refuter, graphs)
         return replace(checked, conditions=conditions) if checked else checked
+
+    def proved_or_searched(self, refuter: Refuter, graphs: tuple[Graph, Graph]) -> Verdict:
+        """A short attempt at a proof, then the search, and a long attempt if time was lacking."""
+        lefts, rights = (graph.outputs for graph in graphs)
+        domains, names = refuter.signature.domains, distinct_names(graphs)
+        halfway = share_of(self.deadline, _FIRST_PROOF_SHARE / 2)
+        verdict = prove(lefts, rights, domains, share_of(self.deadline, _FIRST_PROOF_SHARE), names)
+        hurried = time.monotonic() > halfway
+        if (not verdict or verdict.conditions) and (found := refuter.at_edges()) is not None:
+            return found
+        if verdict:
+            return verdict
+        if hurried:
+            refuter.deadline = share_of(self.deadline, 0.5)
+        if (found := first_found(refuter.at_full_size, refuter.thoroughly)) is not None:
+            return found
+        return prove(lefts, rights, domains, self.deadline, names) if hurried else verdict
 
     def require_running(self, signature: Signature) -> None:
         """A function that fails on every ordinary input is at fault, whatever its trace says."""
@@ -150,18 +152,16 @@ class _Claim:
         if largest_tensor(signature.nodes, sampler.uniform_sizes(3)) > MAX_ELEMENTS:
             return
         for side in self.sides:
-            failure = None
+            failures = []
             for sample in sampler.ordinary():
                 try:
                     side.run(sample)
                     break
                 except Exception as error:
-                    failure = failure or error
+                    failures.append(error)
             else:
-                assert failure is not None
-                raise ShapeError(
-                    at_users_line(str(failure), failure_position(failure))
-                ) from failure
+                first = failures[0]
+                raise ShapeError(at_users_line(str(first), failure_position(first))) from first
 
     def with_different_shapes(self, problem: str, signature: Signature, after: Graph) -> Verdict:
         where = next((after.origins[x] for x in after.outputs if x in after.origins), None)
@@ -178,7 +178,7 @@ class _Claim:
         self, proof: Verdict, refuter: Refuter, graphs: tuple[Graph, Graph]
     ) -> Verdict:
         """A proof is about the traces. Check that they do what the functions do, at size 1 too."""
-        is_small = refuter.fits(refuter.sampler.distinct_sizes())
+        is_small = refuter.is_small
         if not is_small and not any(graph.depends_on_strides for graph in graphs):
             return proof
         samples = list(refuter.sampler.ordinary()) if is_small else refuter.full_size_samples()
@@ -213,9 +213,8 @@ class _Claim:
             if graphs and shape_mismatch(graphs[0].outputs, graphs[1].outputs):
                 continue
             refuter = self.refuter(signature, graphs)
-            for search in (refuter.quickly, refuter.at_edges):
-                if (found := search()) is not None:
-                    return replace(found, notes=(doubt.reason,))
+            if (found := first_found(refuter.quickly, refuter.at_edges)) is not None:
+                return replace(found, notes=(doubt.reason,))
         return doubt
 
 
@@ -234,6 +233,7 @@ def _dtype_conditions(nodes: Sequence[Node]) -> list[str]:
 
 
 def _faithful(side: Program, graph: Graph, sample: Sample) -> bool:
+    """Whether the trace gives what the function does, up to the rounding of its dtypes."""
     dtypes = {node.dtype for node in ir.topological(graph.outputs) if node.dtype.is_floating_point}
     tolerance = 30 * max((torch.finfo(dtype).eps for dtype in dtypes), default=1e-16) ** 0.5
     try:

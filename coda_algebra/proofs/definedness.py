@@ -20,7 +20,7 @@ from coda_algebra.ir import Node
 from coda_algebra.ir.constants import Value
 from coda_algebra.ir.sizes import always_at_most
 from coda_algebra.proofs import signs
-from coda_algebra.proofs.algebra.terms import GaveUp
+from coda_algebra.proofs.algebra.workspace import GaveUp
 from coda_algebra.proofs.signs import Sign
 from coda_algebra.proofs.specs import Domain
 
@@ -99,9 +99,11 @@ def _sign_of_constant(value: object) -> Sign:
 
 
 def _sign(node: Node, operands: list[Sign], sign: Mapping[Node, Sign]) -> Sign:
-    if node.dtype == torch.bool or node.op in ("iota", "abs"):
-        return signs.raised(operands[0], 2) if node.op == "abs" else signs.NONNEGATIVE
+    if node.dtype == torch.bool or node.op == "iota":
+        return signs.NONNEGATIVE
     match node.op:
+        case "abs":
+            return signs.raised(operands[0], 2)
         case "const":
             return _sign_of_constant(node.attrs[0])
         case "exp" | "sigmoid":
@@ -123,7 +125,7 @@ def _sign(node: Node, operands: list[Sign], sign: Mapping[Node, Sign]) -> Sign:
         case "cast":
             return operands[0] if node.dtype.is_floating_point else operands[0] | signs.ZERO
         case "where":
-            return _branch_sign(node, True, sign) | _branch_sign(node, False, sign) or signs.ANY
+            return (_branch_sign(node, True, sign) | _branch_sign(node, False, sign)) or signs.ANY
         case "sum" | "matmul":
             term = functools.reduce(signs.times, operands)
             filled = all(always_at_most(1, size) for size in node.inputs[0].shape)
@@ -169,7 +171,7 @@ def _guarded(order: Sequence[Node]) -> set[Node]:
         for which, operand in enumerate(node.inputs):
             if node in picked or node.op == "gather":
                 picked.add(operand)
-            chosen = (node.op == "where" and which) or (node.op == "cat" and node in picked)
+            chosen = (node.op == "where" and which > 0) or (node.op == "cat" and node in picked)
             if node in guarded or chosen:
                 guarded.add(operand)
     return guarded

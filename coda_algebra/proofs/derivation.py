@@ -74,9 +74,11 @@ def steps(
         lines.append(_equation(brief(node, labels), *on_the_way[node]))
     for region, (left, right) in pieces[:_MAX_REGIONS]:
         lines.append(_equation("the left side", region.position, left))
-        same = Step("the right side has the same normal form")
-        lines.append(same if left == right else _equation("the right side", region.position, right))
-        lines += [] if left == right else [Step(_why_equal(left, right))]
+        if left == right:
+            lines.append(Step("the right side has the same normal form"))
+        else:
+            lines.append(_equation("the right side", region.position, right))
+            lines.append(Step(_why_equal(left, right)))
     if len(pieces) > _MAX_REGIONS:
         lines.append(Step(f"and likewise on {len(pieces) - _MAX_REGIONS} more ranges of indices"))
     return lines

@@ -6,22 +6,20 @@ import functools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
-from torch import Tensor
-
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
-from coda_algebra.proofs import lemmas
+from coda_algebra.proofs.algebra.workspace import share_of
 from coda_algebra.proofs.definedness import infer_signs
 from coda_algebra.proofs.prover import prove
-from coda_algebra.proofs.refuter import Refuter
-from coda_algebra.proofs.sampling import Sample
+from coda_algebra.proofs.refuter import Refuter, first_found
+from coda_algebra.proofs.sampling import can_evaluate, run_graph
 from coda_algebra.proofs.size_cases import Case, for_all_sizes
-from coda_algebra.proofs.specs import Domain, parse_domain
+from coda_algebra.proofs.specs import Domain, Signature, parse_domain
 from coda_algebra.proofs.verdict import Verdict
 
 TIME_LIMIT = 10.0
 """Seconds after which the verdict is "unknown"."""
+_PROOF_SHARE = 0.7
 
 
 def prove_equal(
@@ -50,35 +48,31 @@ def prove_equal(
     deadline = time.monotonic() + time_limit
     if problem := shape_mismatch(lefts, rights):
         return Verdict("refuted", problem)
-    known = {
-        key.attrs[0] if isinstance(key, Node) else key: (
-            parse_domain(domain) if isinstance(domain, str) else domain
-        )
-        for key, domain in (domains or {}).items()
-    }
+    known = {}
+    for key, domain in (domains or {}).items():
+        name = key.attrs[0] if isinstance(key, Node) else key
+        known[name] = parse_domain(domain) if isinstance(domain, str) else domain
     roots, cut_domains = _cut([*lefts, *rights], list(cuts), known, names or {})
 
     def decide(case: Case) -> Verdict:
         nodes = ir.resized(roots, case) if case else roots
         resized = {name: domain.resized(case) for name, domain in cut_domains.items()}
-        share = deadline - 0.3 * refute * (deadline - time.monotonic())
+        share = share_of(deadline, _PROOF_SHARE) if refute else deadline
         return prove(nodes[: len(lefts)], nodes[len(lefts) :], resized, share, names)
 
     verdict = for_all_sizes(decide)
-    if verdict or not refute or not lemmas.can_evaluate(every := ir.topological([*lefts, *rights])):
+    if verdict or not refute:
+        return verdict
+    every = ir.topological([*lefts, *rights])
+    if not can_evaluate(every):
         return verdict
     inputs = {node.attrs[0]: Domain() for node in every if node.op == "input"}
-    signature = lemmas.signature_of(every, inputs | known)
+    signature = Signature.of(every, inputs | known)
     left, right = (Graph(signature.nodes, tuple(side), names or {}) for side in (lefts, rights))
     runs = functools.partial(run_graph, left), functools.partial(run_graph, right)
     refuter = Refuter(signature, runs, (left, right), deadline)
-    searches = (refuter.quickly, refuter.at_edges, refuter.thoroughly)
-    return next((found for search in searches if (found := search()) is not None), verdict)
-
-
-def run_graph(graph: Graph, sample: Sample) -> Sequence[Tensor]:
-    """A graph's outputs on a sample, in float64."""
-    return ir.evaluate(graph.outputs, sample.values, sample.sizes, dtype=torch.float64)
+    found = first_found(refuter.quickly, refuter.at_edges, refuter.thoroughly)
+    return verdict if found is None else found
 
 
 def shape_mismatch(lefts: Sequence[Node], rights: Sequence[Node]) -> str | None:

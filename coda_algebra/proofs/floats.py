@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +14,12 @@ from coda_algebra.ir import Graph, ShapeError, tracing
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
 from coda_algebra.proofs.derivation import brief
+from coda_algebra.proofs.errors import ClaimError, at_users_line
 from coda_algebra.proofs.programs import Function
 from coda_algebra.proofs.sampling import Sample, Sampler, largest_tensor, multiplications
-from coda_algebra.proofs.specs import ClaimError, Signature, at_users_line
+from coda_algebra.proofs.specs import Signature
+from coda_algebra.proofs.verdict import HALF_DTYPES, FloatReport, Measurement
 
-DTYPES = (torch.bfloat16, torch.float16)
 MAX_ELEMENTS = 2**25
 """The largest tensor that a measurement may make, at sizes that the user gives."""
 
@@ -46,39 +46,6 @@ SCENARIOS: dict[str, Callable[[Tensor], Tensor]] = {
 """What is done to the first real input. All reals start as standard normal."""
 
 
-class Measurement(NamedTuple):
-    """Each side's relative error against its own float64 result; inf where it is not finite."""
-
-    dtype: torch.dtype
-    scenario: str
-    before: float
-    after: float
-
-
-@dataclass(frozen=True)
-class FloatReport:
-    """Errors in half precision, and what they show."""
-
-    sizes: Mapping[str, int]
-    measurements: tuple[Measurement, ...]
-    findings: tuple[str, ...]
-    """Each case in which a side overflows, or loses accuracy that the other keeps."""
-
-    def __str__(self) -> str:
-        def cell(error: float) -> str:
-            return f"{error:9.1e}" if math.isfinite(error) else " overflow"
-
-        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
-        lines = [f"relative error against float64{' at ' * bool(sizes)}{sizes}"]
-        lines.append(f"{'':19} {'before':>9} {'after':>9}")
-        for dtype, scenario, before, after in self.measurements:
-            lines.append(f"{_NAMES[dtype]} {scenario:14} {cell(before)} {cell(after)}")
-        return "\n".join([*lines, *(self.findings or ["neither side is worse than the other"])])
-
-
-_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
 def measure_floats(
     signature: Signature, before: Function, after: Function, sizes: Mapping[str, int]
 ) -> FloatReport:
@@ -89,7 +56,7 @@ def measure_floats(
     base = sampler.sample(chosen)
     stressed = next((n for n, x in base.values.items() if x.is_floating_point() and x.ndim), None)
     measurements, findings = [], []
-    for dtype in DTYPES:
+    for dtype in HALF_DTYPES:
         for scenario, change in SCENARIOS.items():
             sample = base.with_value(stressed, change(base.values[stressed])) if stressed else base
             rounded = {
@@ -98,7 +65,7 @@ def measure_floats(
             errors = {label: _error(side, rounded) for label, side in sides.items()}
             measurements.append(Measurement(dtype, scenario, *errors.values()))
             for label, other in (("before", "after"), ("after", "before")):
-                setting = f"in {_NAMES[dtype]} with {scenario}, `{label}`"
+                setting = f"in {HALF_DTYPES[dtype]} with {scenario}, `{label}`"
                 if errors[label] == math.inf:
                     culprit = _first_overflow(sides[label], Sample(chosen, rounded))
                     findings.append(f"{setting} overflows{culprit}")

@@ -13,11 +13,20 @@ from dataclasses import dataclass, field, replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.ir.primitives import is_natural_power
 from coda_algebra.ir.shape_rules import with_size
 from coda_algebra.proofs.algebra import indices
 from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.terms import Atom
-from coda_algebra.proofs.algebra.walk import Index, Pieces, Steps, Walk, broadcast_index, from_sympy
+from coda_algebra.proofs.algebra.walk import (
+    Index,
+    Pieces,
+    Steps,
+    Walk,
+    broadcast_index,
+    from_sympy,
+    variables_of,
+)
 
 MAX_GROUP = 256
 """The widest tile of a GEMM, and so the largest group of fixed size."""
@@ -72,11 +81,8 @@ def joined(parts: Iterable[Footprint], mix: Mix = Mix.ENTANGLED) -> Footprint:
     return replace(result, mix=mix) if result.is_mixed and result.waits_for else result
 
 
-def _variables(index: Index) -> frozenset[Atom]:
-    return frozenset().union(*(position.free for position in index))
-
-
 def _mix(node: Node, operands: Sequence[Footprint]) -> Mix:
+    """Which ways of taking the statistics apart from the tile survive one op."""
     common = Mix.PURE
     for operand in operands:
         common &= operand.mix
@@ -91,12 +97,11 @@ def _mix(node: Node, operands: Sequence[Footprint]) -> Mix:
         return common & (Mix.PRODUCT | Mix.SEPARABLE)
     if node.op == "where" and not any(branch.waits_for for branch in operands[1:]):
         return common & (Mix.PRODUCT | Mix.SEPARABLE)
-    if (node.op, True) in (("exp", Mix.SUM in common), ("pow", Mix.PRODUCT in common)):
+    if (node.op == "exp" and Mix.SUM in common) or (node.op == "pow" and Mix.PRODUCT in common):
         return Mix.PRODUCT | Mix.SEPARABLE
     if node.op == "log" and Mix.PRODUCT in common:
         return Mix.SUM | Mix.SEPARABLE
-    natural = node.op == "pow" and node.attrs[0].denominator == 1 and node.attrs[0] >= 0
-    return common & Mix.SEPARABLE if natural else Mix.ENTANGLED
+    return common & Mix.SEPARABLE if is_natural_power(node) else Mix.ENTANGLED
 
 
 class Footprints(Walk):
@@ -139,14 +144,14 @@ class Footprints(Walk):
         if node is self.accumulator:
             sizes = map(from_sympy, self.group)
             group = tuple(indices.divide(i, n)[0] for i, n in zip(index, sizes, strict=True))
-            return Footprint({group: index}, _variables(index))
+            return Footprint({group: index}, variables_of(index))
         if node in self.cotangents:
             output = yield self.cotangents[node], index
             fault = output.fault and "needs the gradient of an output that lies in no one tile"
             upstream = bool(output.groups) or output.is_mixed
-            return Footprint(output.groups, _variables(index), upstream=upstream, fault=fault)
+            return Footprint(output.groups, variables_of(index), upstream=upstream, fault=fault)
         if node not in self.active:
-            return Footprint(varying=_variables(index))
+            return Footprint(varying=variables_of(index))
         if not ir.is_elementwise(node.op):
             return (yield from getattr(self, f"_{node.op}")(node, index))
         operands = []
@@ -203,7 +208,7 @@ class Footprints(Walk):
         separable = node.op != "max" and all(Mix.SEPARABLE in term.mix for term in terms)
         every = joined(terms, Mix.SEPARABLE if separable else Mix.ENTANGLED)
         bound = frozenset(variable for region, _ in pieces for variable in region.variables)
-        across = len(every.groups) > 1 or any(bound & _variables(group) for group in every.groups)
+        across = len(every.groups) > 1 or any(bound & variables_of(group) for group in every.groups)
         if not across and (every.groups or all(map(self.is_small, extents))):
             return replace(every, varying=every.varying - bound)
         element = next(iter(every.groups.values()), None)
@@ -215,12 +220,12 @@ class Footprints(Walk):
         fault = every.fault
         if any(not term.mix & needed for term in terms):
             fault = fault or f"reduces values that each need {every.waits_for}"
-        used = frozenset().union(*map(_variables, every.groups.values()))
+        used = frozenset().union(*map(variables_of, every.groups.values()))
         if element and (size := self.spread(node.shape, index, used)) is not None:
             fault = fault or f"is one of {size} that each need {reads}"
         self.running |= any(term.is_mixed and term.waits_for for term in terms)
         given = bool(self.cotangents) and not every.upstream
         waits_for = "" if given else reads
         return Footprint(
-            {}, frozenset(), _variables(index), waits_for, upstream=every.upstream, fault=fault
+            {}, frozenset(), variables_of(index), waits_for, upstream=every.upstream, fault=fault
         )

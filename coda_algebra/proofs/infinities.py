@@ -11,7 +11,7 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.proofs import signs
-from coda_algebra.proofs.algebra.terms import GaveUp
+from coda_algebra.proofs.algebra.workspace import GaveUp
 
 _LIMITS = {"exp": {-1: 0}, "sigmoid": {-1: 0, 1: 1}, "tanh": {-1: -1, 1: 1}}
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -45,12 +45,11 @@ def without_infinities(
             new[node] = Extended(ir.const(0, node.dtype), ir.const(True), direction)
         elif any(x.direction for x in operands):
             value, mask, direction = _extended(node, operands, sign)
-            new[node] = Extended(
-                ir.expand(value, node.shape), ir.expand(mask, node.shape), direction
-            )
-            if _never(mask):
-                new[node] = new[node]._replace(direction=0)
-            maxima += [node] if node.op == "max" else []
+            direction = 0 if _never(mask) else direction
+            value, mask = (ir.expand(x, node.shape) for x in (value, mask))
+            new[node] = Extended(value, mask, direction)
+            if node.op == "max":
+                maxima.append(node)
         else:
             value = ir.rebuild(node, [x.value for x in operands])
             new[node] = Extended(value, ir.full(node.shape, False, torch.bool), 0)
@@ -86,8 +85,10 @@ def _extended(node: Node, operands: list[Extended], sign: Mapping[Node, signs.Si
     if op == "sum":
         return Extended(value, ir.gt(ir.sum(masks[0], node.attrs[0]), 0), direction)
     if op == "max" and direction < 0:
+        # A hidden element counts as the least of its row, so it never wins against a visible one.
         (source, mask, _), axes = operands[0], node.attrs[0]
-        return Extended(ir.max(ir.where(mask, -ir.max(-source, axes), source), axes), finite, 0)
+        least = -ir.max(-source, axes)
+        return Extended(ir.max(ir.where(mask, least, source), axes), finite, 0)
     if (op, direction) in (("maximum", -1), ("minimum", 1)):
         value = ir.where(masks[0], operands[1].value, ir.where(masks[1], operands[0].value, value))
         return Extended(value, ir.logical_and(*masks), direction)

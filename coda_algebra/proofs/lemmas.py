@@ -6,47 +6,29 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.proofs.sampling import MAX_ELEMENTS, Sample, Sampler, largest_tensor
+from coda_algebra.proofs.sampling import (
+    Sampler,
+    all_values,
+    can_evaluate,
+)
 from coda_algebra.proofs.specs import Domain, Signature
 
 _TOLERANCE = 1e-10
 _MAX_TWINS = 2
 
 
-def signature_of(nodes: Iterable[Node], domains: Mapping[str, Domain]) -> Signature:
-    return Signature(tuple(node for node in nodes if node.op == "input"), domains)
-
-
-def can_evaluate(nodes: Iterable[Node]) -> bool:
-    """Whether every node has a meaning, and is small when the symbolic sizes are."""
-    listed = list(nodes)
-    sizes = Sampler(signature_of(listed, {})).distinct_sizes()
-    with contextlib.suppress(ir.ShapeError):
-        return largest_tensor(listed, sizes) <= MAX_ELEMENTS and all(
-            n.op != "opaque" for n in listed
-        )
-    return False
-
-
-def all_values(roots: Sequence[Node], sample: Sample) -> dict[Node, Tensor]:
-    """Every node's value in float64."""
-    order = ir.topological(roots)
-    values = ir.evaluate(order, sample.values, sample.sizes, dtype=torch.float64)
-    return dict(zip(order, values, strict=True))
-
-
-def sampled(roots: Sequence[Node], domains: Mapping[str, Domain]) -> dict[Node, Tensor]:
+def _sampled(roots: Sequence[Node], domains: Mapping[str, Domain]) -> dict[Node, Tensor]:
     """Every node's value on one random input, or nothing if the graph cannot be evaluated."""
     every = ir.topological(roots)
     if can_evaluate(every):
-        sampler = Sampler(signature_of(every, domains))
+        sampler = Sampler(Signature.of(every, domains))
         with contextlib.suppress(RuntimeError, IndexError):
             return all_values(every, sampler.sample(sampler.distinct_sizes(), sampler.scaled(0.5)))
     return {}
@@ -58,12 +40,12 @@ def idle_choices(
     """Each `where` of one side that may always take the same operand, like a slack clamp."""
     own = set(ir.topological(lefts)).symmetric_difference(ir.topological(rights))
     choices = [n for n in own if n.op == "where" and n.inputs[0].op in ("lt", "le")]
-    values = sampled([*lefts, *rights], domains) if len(choices) > 1 else {}
+    values = _sampled([*lefts, *rights], domains) if len(choices) > 1 else {}
     tests = {node: values[node.inputs[0]] for node in choices if values}
     return {n: 1 if test.all() else 2 for n, test in tests.items() if test.all() or not test.any()}
 
 
-def fingerprint(value: Tensor) -> float:
+def _fingerprint(value: Tensor) -> float:
     """A number that tells tensors apart, and that rounding errors barely move."""
     weights = torch.arange(value.numel(), dtype=torch.float64).sin() + 2
     return float(value.flatten().double() @ weights)
@@ -81,13 +63,12 @@ class Twins:
     ) -> None:
         self.left = dict.fromkeys(ir.topological(lefts))
         self.sorted: defaultdict[object, list[Node]] = defaultdict(list)
-        values = sampled([*lefts, *rights], domains)
+        values = _sampled([*lefts, *rights], domains)
         # A twin that may be undefined would bring its conditions to the other side.
-        prints = ((n, fingerprint(x)) for n, x in values.items() if n.inputs and n not in partial)
+        prints = ((n, _fingerprint(x)) for n, x in values.items() if n.inputs and n not in partial)
         self.prints = {node: p for node, p in prints if math.isfinite(p) and p}
-        for node in sorted(
-            filter(self.prints.__contains__, self.left), key=self.prints.__getitem__
-        ):
+        printed = [node for node in self.left if node in self.prints]
+        for node in sorted(printed, key=self.prints.__getitem__):
             self.sorted[node.shape, node.dtype].append(node)
 
     def of(self, node: Node, current: Node) -> list[Node]:

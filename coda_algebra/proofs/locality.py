@@ -20,11 +20,12 @@ from coda_algebra.ir.sizes import UndecidedSize, exact_quotient
 from coda_algebra.proofs import size_cases
 from coda_algebra.proofs.algebra import indices
 from coda_algebra.proofs.algebra.display import show
-from coda_algebra.proofs.algebra.terms import GaveUp, Workspace
-from coda_algebra.proofs.algebra.walk import Index, Steps, from_sympy
+from coda_algebra.proofs.algebra.walk import Index, Steps, from_sympy, variables_of
+from coda_algebra.proofs.algebra.workspace import GaveUp, Workspace
+from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
 from coda_algebra.proofs.footprints import MAX_GROUP, Footprint, Footprints
-from coda_algebra.proofs.programs import Function, explained
-from coda_algebra.proofs.specs import ClaimError, at_users_line, parse_inputs
+from coda_algebra.proofs.programs import Function
+from coda_algebra.proofs.specs import parse_inputs
 
 Kind = Literal["local", "partial", "nonlocal"]
 KINDS: tuple[Kind, ...] = ("local", "partial", "nonlocal")
@@ -96,6 +97,7 @@ def classify_backward(
     cut = ir.substitute(outputs, holes)
     cotangents = {ir.input(f"cotangent {i}", y.shape, y.dtype): y for i, y in enumerate(cut)}
     grads = ir.gradients(cut, list(cotangents), [holes[x] for x in leaves])
+    # Adding the accumulator to its own gradient asks that the two lie in the same tile.
     labelled = {
         f"the gradient of {_name(x)}": grad + holes[x] if x is accumulator else grad
         for x, grad in zip(leaves, grads, strict=True)
@@ -115,13 +117,7 @@ def classify_backward(
 
 
 def _name(node: Node) -> str:
-    return (
-        str(node.attrs[0])
-        if node.op == "input"
-        else "acc"
-        if node.op == "matmul"
-        else ir.formula(node)
-    )
+    return "acc" if node.op == "matmul" else ir.formula(node)
 
 
 def _repeats(node: Node) -> bool:
@@ -227,9 +223,10 @@ def _fault(walk: Footprints, node: Node, index: Index, footprint: Footprint) -> 
         spread = footprint.groups or walk.spread(node.shape, index, used) is not None
         return f"needs {footprint.waits_for}" if spread else ""
     for group, element in footprint.groups.items():
-        used = frozenset().union(*(position.free for position in element))
+        used = variables_of(element)
         misplaced = walk.spread(node.shape, index, used) is not None
-        for axis in range(node.rank) if node.rank == walk.accumulator.rank else ():
+        shared_axes = range(node.rank) if node.rank == walk.accumulator.rank else ()
+        for axis in shared_axes:
             count = exact_quotient(walk.accumulator.shape[axis], walk.group[axis])
             width = exact_quotient(node.shape[axis], count) if count else None
             if width:
@@ -274,7 +271,8 @@ def locality(epilogue: Callable[..., Any], inputs: Mapping[str, str]) -> Localit
     for attempt in itertools.count():
         try:
             accumulator, outputs = signature.nodes[0], function.trace(signature).outputs
-            return LocalityReport(*(f(accumulator, outputs) for f in (classify, classify_backward)))
+            forward = classify(accumulator, outputs)
+            return LocalityReport(forward, classify_backward(accumulator, outputs))
         except (UndecidedSize, Unsupported) as error:
             cases = size_cases.split(error) if isinstance(error, UndecidedSize) else []
             if not cases or attempt == _MAX_SIZE_CASES:

@@ -9,8 +9,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
 from coda_algebra.ir.tracing.source import quoted
 from coda_algebra.proofs.derivation import brief, distinct_names
-from coda_algebra.proofs.lemmas import all_values
-from coda_algebra.proofs.sampling import Sample
+from coda_algebra.proofs.sampling import Sample, all_values
 
 Values = dict[Node, Tensor]
 
@@ -36,7 +35,10 @@ def where_they_part(left: Graph, right: Graph, output: int, faulty: Sample, usua
 
 def _agree(a: Node, b: Node, *samples: Values) -> bool:
     pairs = ([values[node].flatten().double() for node in (a, b)] for values in samples)
-    return all(x.shape == y.shape and torch.allclose(x, y, 1e-12, 0, True) for x, y in pairs)
+    return all(
+        x.shape == y.shape and torch.allclose(x, y, rtol=1e-12, atol=0, equal_nan=True)
+        for x, y in pairs
+    )
 
 
 def _peeled(node: Node) -> Node:
@@ -51,7 +53,7 @@ def _in_step(left: Node, right: Node, *samples: Values) -> tuple[Node | None, No
         left, right = _peeled(left), _peeled(right)
         if (left.op, left.attrs, len(left.inputs)) != (right.op, right.attrs, len(right.inputs)):
             return left, right
-        orders = [right.inputs, right.inputs[::-1]][: 1 + (left.op in ("add", "mul"))]
+        orders = [right.inputs, right.inputs[::-1]] if left.op in ("add", "mul") else [right.inputs]
         pairings = (zip(left.inputs, order, strict=True) for order in orders)
         differing = min(
             ([p for p in pairs if not _agree(*p, *samples)] for pairs in pairings), key=len

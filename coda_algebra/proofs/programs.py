@@ -16,9 +16,10 @@ from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.ir.tracing.source import failure_position, quoted
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.definedness import infer_signs
+from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
 from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.sampling import Sample
-from coda_algebra.proofs.specs import ClaimError, Signature, at_users_line, parse_inputs
+from coda_algebra.proofs.specs import Signature, parse_inputs
 
 
 class Program(Protocol):
@@ -82,11 +83,6 @@ def _takes_names(function: Callable[..., Any], names: list[str]) -> bool:
         return False
     takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
     return set(names) <= set(signature.parameters) or not takes_any
-
-
-def explained(error: BaseException) -> str:
-    """An error's message with the user's line."""
-    return "\n".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())])
 
 
 def trace(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -15,8 +14,16 @@ from coda_algebra.ir.sizes import UndecidedSize, at_most
 from coda_algebra.proofs import derivation, infinities, lemmas
 from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.elements import Elements
-from coda_algebra.proofs.algebra.terms import GaveUp, Poly, Undefined, Workspace, check_time
+from coda_algebra.proofs.algebra.terms import Poly
 from coda_algebra.proofs.algebra.vanishing import vanishes
+from coda_algebra.proofs.algebra.workspace import (
+    Effort,
+    GaveUp,
+    Undefined,
+    Workspace,
+    check_time,
+    share_of,
+)
 from coda_algebra.proofs.definedness import (
     RELATIONS,
     Prepared,
@@ -25,6 +32,7 @@ from coda_algebra.proofs.definedness import (
     prepare,
 )
 from coda_algebra.proofs.readings import readings_among
+from coda_algebra.proofs.sampling import can_evaluate
 from coda_algebra.proofs.signs import ANY
 from coda_algebra.proofs.specs import Domain
 from coda_algebra.proofs.verdict import Step, Verdict
@@ -36,6 +44,8 @@ _REFINEMENTS = 3
 _CUT_DEPTHS = (0, 1, 2)
 _SHALLOW = 2.5
 """Graphs no deeper than this are cheap to expand in full."""
+_DEEP = 4.5
+"""Graphs deeper than this are proved through lemmas from the start."""
 
 
 def prove(
@@ -68,6 +78,7 @@ def _prove(
         if size != 0 and not at_most(1, size):
             raise GaveUp(f"the size {size} is negative")
     names = {real[node]: name for node, name in names.items() if node in real}
+    # Each left is followed by its right.
     roots = [real[node] for pair in zip(lefts, rights, strict=True) for node in pair]
     conditions = []
     if infinities.has_infinity(order := ir.topological(roots)):
@@ -84,7 +95,10 @@ def _prove(
         size = node.inputs[0].shape[node.attrs[0]]
         conditions.append(f"0 <= {derivation.brief(node.inputs[1], names)} < {size}")
     return Verdict(
-        "proved", "", (*dict.fromkeys(conditions),), None, (*steps,), _notes([*real], meanings)
+        "proved",
+        conditions=tuple(dict.fromkeys(conditions)),
+        derivation=tuple(steps),
+        notes=_notes(list(real), meanings),
     )
 
 
@@ -94,6 +108,7 @@ def _notes(nodes: Sequence[Node], meanings: Mapping[Value, Value]) -> tuple[str,
     notes = [f"casts to {', '.join(sorted(rounding))} are taken as exact"] if rounding else []
     notes += [f"{format_value(x)} is read as {format_value(y)}" for x, y in meanings.items()]
     fractions = (n.attrs[0] for n in nodes if n.op == "const" and isinstance(n.attrs[0], Fraction))
+    # A decimal ends only if its denominator divides a power of ten.
     if endless := sorted({q for q in fractions if pow(10, 1000, q.denominator)}):
         notes.append(f"taken as exact fractions: {', '.join(map(str, endless))}")
     return tuple(notes)
@@ -101,7 +116,7 @@ def _notes(nodes: Sequence[Node], meanings: Mapping[Value, Value]) -> tuple[str,
 
 class _Attempt(NamedTuple):
     cuts: frozenset[Node]
-    effort: int
+    effort: Effort
 
 
 class _Prover:
@@ -118,13 +133,9 @@ class _Prover:
         self.sign, self.partial = prepared.sign, set(prepared.partial)
         self.unchecked: dict[Node, None] = {}
 
-    def share(self, fraction: float) -> float:
-        """The deadline for a step that may take this much of the time that is left."""
-        return self.deadline - (1 - fraction) * max(0.0, self.deadline - time.monotonic())
-
     def all_equal(self, pairs: list[Pair]) -> list[Step]:
         pairs, first = self.without_idle_choices(pairs)
-        return first + self._by_any_route(pairs)
+        return first + self.by_any_route(pairs)
 
     def without_idle_choices(self, pairs: list[Pair]) -> tuple[list[Pair], list[Step]]:
         """Drop each clamp that never binds. Proved one by one, their cases do not multiply."""
@@ -147,14 +158,15 @@ class _Prover:
         for folded in ir.topological(result.inputs, self.sign):
             self.sign.setdefault(folded, ANY)
         self.sign.setdefault(result, self.sign[node])
-        self.partial.update([result] if node in self.partial else [])
+        if node in self.partial:
+            self.partial.add(result)
         return result
 
     def holds(self, pairs: list[Pair], share: float) -> bool:
         """Try a lemma, with this share of the time that is left."""
         check_time(self.deadline)
         try:
-            self.each_equal(pairs, self.share(share))
+            self.each_equal(pairs, share_of(self.deadline, share))
         except (GaveUp, UndecidedSize):
             return False
         return True
@@ -163,25 +175,26 @@ class _Prover:
         both = (derivation.brief(node, self.names) for node in (left, right))
         return Step("first, by the same method,", " == ".join(both))
 
-    def _by_any_route(self, pairs: list[Pair]) -> list[Step]:
+    def by_any_route(self, pairs: list[Pair]) -> list[Step]:
         """Deep graphs are proved through lemmas, and shallow ones only if they have to be."""
         opaque = any(node.op == "opaque" for node in self.sign)
-        deep = _depth([node for pair in pairs for node in pair]) > _SHALLOW + 2
-        if not opaque and not (deep and lemmas.can_evaluate(self.sign)):
+        deep = _depth([node for pair in pairs for node in pair]) > _DEEP
+        failure = None
+        if not opaque and not (deep and can_evaluate(self.sign)):
             try:
-                return self.each_equal(pairs, self.share(0.8))
-            except GaveUp:
-                merged, steps = self.with_lemmas(pairs)
-                if merged == pairs:
-                    raise
-        else:
-            merged, steps = self.with_lemmas(pairs)
+                return self.each_equal(pairs, share_of(self.deadline, 0.8))
+            except GaveUp as error:
+                failure = error
+        merged, steps = self.with_lemmas(pairs)
+        if failure is not None and merged == pairs:
+            raise failure
         return steps + self.each_equal(merged, self.deadline)
 
     def each_equal(self, pairs: list[Pair], deadline: float) -> list[Step]:
         steps = []
         for number, pair in enumerate(pairs):
-            steps += [Step(f"output {number}:")] if len(pairs) > 1 else []
+            if len(pairs) > 1:
+                steps.append(Step(f"output {number}:"))
             steps += self.equal(pair, deadline)
         return steps
 
@@ -206,14 +219,14 @@ class _Prover:
             return [Step("the two sides are the same expression")]
         failure = GaveUp("no attempt was made")
         for cuts, effort in _attempts(pair):
-            now = time.monotonic()
             try:
                 check_time(deadline)
-                with Workspace(now + (deadline - now) * (0.3 if cuts else 1), effort).active():
+                with Workspace(share_of(deadline, 0.3) if cuts else deadline, effort).active():
                     return self.attempt(pair, cuts)
             except GaveUp as error:
-                left_over = isinstance(failure, _LeftOver) and not isinstance(error, _LeftOver)
-                failure = failure if left_over else error
+                # A term that is left over says more than a limit that was reached.
+                if isinstance(error, _LeftOver) or not isinstance(failure, _LeftOver):
+                    failure = error
         raise failure
 
     def attempt(self, pair: Pair, cuts: frozenset[Node]) -> list[Step]:
@@ -256,9 +269,8 @@ def _depth(roots: Sequence[Node]) -> float:
     """The most products in a row. A long chain of other ops counts as some."""
     depth: dict[Node, float] = {}
     for node in ir.topological(roots):
-        depth[node] = max((depth[x] for x in node.inputs), default=0) + (
-            1 if node.op == "matmul" else 0.01
-        )
+        own = 1 if node.op == "matmul" else 0.01
+        depth[node] = own + max((depth[x] for x in node.inputs), default=0)
     return max(depth.values(), default=0)
 
 
@@ -267,10 +279,10 @@ def _attempts(pair: Pair) -> Iterator[_Attempt]:
     choices = (_shared(pair, depth) for depth in (_CUT_DEPTHS if _depth(pair) > _SHALLOW else ()))
     for cuts, _ in itertools.groupby(itertools.chain(choices, [frozenset[Node]()])):
         ops = {node.op for node in ir.topological(pair, cuts) if node not in cuts}
-        yield _Attempt(cuts, 0)
+        yield _Attempt(cuts, Effort.WHOLE)
         if ops & _EXPANDABLE:
-            yield _Attempt(cuts, 1)
-    yield _Attempt(frozenset(), 2)
+            yield _Attempt(cuts, Effort.EXPANDED)
+    yield _Attempt(frozenset(), Effort.FACTORED)
 
 
 def _shared(pair: Pair, depth: int) -> frozenset[Node]:
@@ -291,6 +303,7 @@ def _shared(pair: Pair, depth: int) -> frozenset[Node]:
 
 
 def _mixes(node: Node) -> bool:
+    """Whether the node is arithmetic on real tensors, which grows when it is expanded."""
     return (
         node.dtype.is_floating_point
         and node.op in ("add", "mul", "pow", "sum")

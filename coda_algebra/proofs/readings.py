@@ -36,6 +36,7 @@ def reading(value: Value) -> Any:
 
 
 def _candidates(number: float) -> Iterator[tuple[tuple[float, ...], Any]]:
+    """Exact numbers near this one, each with the floats that its usual spellings give."""
     for pi_power in (0, -1, 1):
         square = Fraction(number**2 / math.pi**pi_power).limit_denominator(_SMALL)
         if square:
@@ -74,10 +75,9 @@ def readings_among(values: Iterable[Value]) -> dict[Value, Any]:
     unread = [v for v, meaning in meanings.items() if meaning == v and is_rounded(v)]
     known = (v for v in meanings if isinstance(v, Fraction) and v not in unread and abs(v) < 1e300)
     pool = [*dict.fromkeys([*map(Fraction, range(1, 5)), *map(abs, known)])][:_MAX_OPERANDS]
+    pool = [operand for operand in pool if operand]
     for value in unread:
-        for a, b, operation in itertools.product(
-            filter(None, pool), filter(None, pool), _OPERATIONS
-        ):
+        for a, b, operation in itertools.product(pool, pool, _OPERATIONS):
             if operation(float(a), float(b)) == abs(float(value)):
                 result = operation(sympy.sympify(reading(a)), sympy.sympify(reading(b)))
                 meanings[value] = exact(result if value > 0 else -result)

@@ -7,12 +7,13 @@ programs differ by about as much in high precision. So rounding error refutes no
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ from coda_algebra.proofs.sampling import (
     multiplications,
 )
 from coda_algebra.proofs.scalars import Precise, evaluate_scalars
-from coda_algebra.proofs.specs import Domain, Signature
+from coda_algebra.proofs.specs import Signature
 from coda_algebra.proofs.verdict import Verdict
 
 Run = Callable[[Sample], Sequence[Tensor]]
@@ -73,8 +74,8 @@ class Refuter:
 
     def __post_init__(self) -> None:
         self.sampler = Sampler(self.signature)
-        self.roots = [node for graph in self.graphs or () for node in graph.outputs]
-        self.nodes = ir.topological([*self.signature.nodes, *self.roots])
+        roots = [node for graph in self.graphs or () for node in graph.outputs]
+        self.nodes = ir.topological([*self.signature.nodes, *roots])
         self.faint: Difference | None = None
         self.ever_defined = False
         """Whether some element was seen to be finite on both sides."""
@@ -83,15 +84,20 @@ class Refuter:
         """Whether these sizes are small enough to evaluate."""
         return largest_tensor(self.nodes, sizes) <= MAX_ELEMENTS
 
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """Whether the programs are small enough to search, when their symbolic sizes are."""
+        return self.fits(self.sampler.distinct_sizes())
+
     def quickly(self) -> Verdict | None:
         """Try a few random inputs."""
-        if not self.fits(self.sampler.distinct_sizes()):
+        if not self.is_small:
             return None
         return self.among(itertools.islice(self.sampler.ordinary(), 3))
 
     def at_edges(self) -> Verdict | None:
         """Try zeros, ties, negative numbers and full masks, where conditions tend to fail."""
-        if not self.fits(self.sampler.distinct_sizes()):
+        if not self.is_small:
             return None
         if self.graphs is None:
             return self.among(self.sampler.ordinary())
@@ -120,7 +126,7 @@ class Refuter:
 
     def thoroughly(self) -> Verdict | None:
         """Try extreme scales, the programs' own constants and thresholds, and z3."""
-        if self.graphs is None or not self.fits(self.sampler.distinct_sizes()):
+        if self.graphs is None or not self.is_small:
             return None
         lefts, rights = (graph.outputs for graph in self.graphs)
         extreme = self.sampler.extreme(witnesses.constants_in(self.nodes))
@@ -236,7 +242,7 @@ class Refuter:
             best = self._first(s for s in crops if self._gap(s) > least) or best
         trial = best
         for name, value in best.sample.values.items():
-            domain = self.signature.domains.get(name, Domain())
+            domain = self.signature.domain(name)
             for change in _roundings(value) if value.is_floating_point() else ():
                 if time.monotonic() > self.deadline:
                     break
@@ -264,20 +270,31 @@ class Refuter:
         return Verdict("refuted", "\n".join(lines), counterexample=given)
 
 
+def first_found(*searches: Callable[[], Verdict | None]) -> Verdict | None:
+    """Run the searches in turn until one refutes the claim."""
+    for search in searches:
+        if (found := search()) is not None:
+            return found
+    return None
+
+
+def _to_digits(x: Tensor, digits: int) -> Tensor:
+    rounded = [float(f"{number:.{digits}g}") for number in x.flatten().tolist()]
+    return x.new_tensor(rounded).reshape(x.shape)
+
+
+def _with_element(x: Tensor, position: int, number: float) -> Tensor:
+    return x.flatten().index_fill(0, torch.tensor(position), number).reshape(x.shape)
+
+
 def _roundings(value: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Ways to make a tensor easier to read, the boldest last."""
-
-    def to_digits(x: Tensor, digits: int) -> Tensor:
-        rounded = [float(f"{number:.{digits}g}") for number in x.flatten().tolist()]
-        return x.new_tensor(rounded).reshape(x.shape)
-
-    def with_element(x: Tensor, i: int, number: Any) -> Tensor:
-        return x.flatten().index_fill(0, torch.tensor(i), number).reshape(x.shape)
-
-    if not torch.equal(value, value.round()) or value.abs().sum() > 2 * value.numel():
-        yield from (lambda x, d=digits: to_digits(x, d) for digits in (4, 2, 1))  # type: ignore[misc]
-        for i, number in itertools.product(range(min(value.numel(), _SIMPLIFIED_ELEMENTS)), (1, 0)):
-            yield lambda x, i=i, number=number: with_element(x, i, number)  # type: ignore[misc]
+    """Ways to make a tensor easier to read, the boldest last. Small whole numbers need none."""
+    if torch.equal(value, value.round()) and value.abs().sum() <= 2 * value.numel():
+        return
+    for digits in (4, 2, 1):
+        yield functools.partial(_to_digits, digits=digits)
+    for i, number in itertools.product(range(min(value.numel(), _SIMPLIFIED_ELEMENTS)), (1, 0)):
+        yield functools.partial(_with_element, position=i, number=number)
 
 
 def _as_source(value: Tensor) -> str:

@@ -1,17 +1,17 @@
-"""Concrete inputs that fit a signature, from the simplest to the most extreme."""
+"""Concrete inputs that fit a signature, from the simplest to the most extreme, and their use."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from coda_algebra import ir
-from coda_algebra.ir import Node
+from coda_algebra.ir import Graph, Node
 from coda_algebra.ir.sizes import symbols_in
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.specs import IGNORE_INDEX, Domain, Signature
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
         return Sample(self.sizes, self.values | {name: value})
 
 
-def largest_tensor(nodes: Sequence[Node], sizes: ir.Sizes) -> int:
+def largest_tensor(nodes: Collection[Node], sizes: ir.Sizes) -> int:
     """The number of elements in the largest of the nodes."""
     shapes = {node.shape for node in nodes}
     return max((math.prod(ir.size_value(n, sizes) for n in s) for s in shapes), default=0)
@@ -44,6 +44,29 @@ def multiplications(nodes: Sequence[Node], sizes: ir.Sizes) -> int:
     """The work of all the matmuls."""
     shapes = ((*node.shape, node.inputs[0].shape[-1]) for node in nodes if node.op == "matmul")
     return sum(math.prod(ir.size_value(n, sizes) for n in shape) for shape in shapes)
+
+
+def can_evaluate(nodes: Collection[Node]) -> bool:
+    """Whether every node has a meaning, and is small when the symbolic sizes are."""
+    if any(node.op == "opaque" for node in nodes):
+        return False
+    try:
+        return (
+            largest_tensor(nodes, Sampler(Signature.of(nodes, {})).distinct_sizes()) <= MAX_ELEMENTS
+        )
+    except ir.ShapeError:  # a size that no input has
+        return False
+
+
+def run_graph(graph: Graph, sample: Sample) -> Sequence[Tensor]:
+    """A graph's outputs on a sample, in float64."""
+    return ir.evaluate(graph.outputs, sample.values, sample.sizes, dtype=torch.float64)
+
+
+def all_values(roots: Sequence[Node], sample: Sample) -> dict[Node, Tensor]:
+    """Every node's value in float64."""
+    order = tuple(ir.topological(roots))
+    return dict(zip(order, run_graph(Graph((), order), sample), strict=True))
 
 
 def into_domain(value: Tensor, domain: Domain) -> Tensor:
@@ -65,15 +88,22 @@ class Sampler:
     def uniform_sizes(self, size: int) -> dict[Any, int]:
         return dict.fromkeys(self.symbols, size)
 
-    def distinct_sizes(self, first: int = 2) -> dict[Any, int]:
+    def distinct_sizes(self) -> dict[Any, int]:
         """Unequal sizes, as far as that keeps them small."""
-        return {symbol: first + i % 4 for i, symbol in enumerate(self.symbols)}
+        return {symbol: 2 + i % 4 for i, symbol in enumerate(self.symbols)}
 
     def random_sizes(self, largest: int) -> dict[Any, int]:
         return {symbol: self.random.randint(1, largest) for symbol in self.symbols}
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float64)
+
+    def above_one(self, shape: Sequence[int]) -> Tensor:
+        return self.normal(shape).abs() + 1
+
+    def either(self, first: Draw, second: Draw, odds: float) -> Draw:
+        """Each tensor comes from `first` with these odds."""
+        return lambda shape: (first if self.random.random() < odds else second)(shape)
 
     def choice(self, values: Sequence[float]) -> Draw:
         options = torch.tensor(values, dtype=torch.float64)
@@ -93,13 +123,14 @@ class Sampler:
         values = {}
         for node in self.signature.nodes:
             name, shape = node.attrs[0], [ir.size_value(size, sizes) for size in node.shape]
-            domain = self.signature.domains.get(name, Domain())
+            domain = self.signature.domain(name)
             if node.dtype.is_floating_point:
                 values[name] = into_domain((draw or self.normal)(shape), domain)
                 continue
             flags = torch.rand(shape, generator=self.generator) < share
             limit = 2 if domain.limit is None else ir.size_value(domain.limit, sizes)
-            labels = torch.randint((limit - 1) * last_label, limit, shape, generator=self.generator)
+            lowest = limit - 1 if last_label else 0
+            labels = torch.randint(lowest, limit, shape, generator=self.generator)
             labels = labels.masked_fill(flags & domain.ignorable, IGNORE_INDEX)
             values[name] = flags if node.dtype == torch.bool else labels.to(node.dtype)
         return Sample(sizes, values)
@@ -124,8 +155,7 @@ class Sampler:
         """Random normal inputs: at unequal sizes, at size 1, and with each size 1 by itself."""
         yield self.sample(self.distinct_sizes())
         yield self.sample(self.uniform_sizes(1), share=0)
-        positive: Draw = lambda shape: self.normal(shape).abs() + 1  # noqa: E731
-        yield self.sample(self.uniform_sizes(3), positive, share=0.6)
+        yield self.sample(self.uniform_sizes(3), self.above_one, share=0.6)
         for symbol in self.symbols if len(self.symbols) > 1 else ():
             yield self.sample(self.uniform_sizes(2) | {symbol: 1})
 
@@ -158,6 +188,6 @@ class Sampler:
             odds = self.random.choice([0.4, 0.7, 1])
             yield self.sample(
                 self.random_sizes(self.random.choice([1, 2, 3, 3, 7])),
-                lambda shape: (wild if self.random.random() < odds else tame)(shape),  # noqa: B023
+                self.either(wild, tame, odds),
                 self.random.choice([0, 0.3, 0.7, 1]),
             )

@@ -13,12 +13,14 @@ import operator
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 import mpmath
 import sympy
 import torch
+from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
@@ -141,64 +143,84 @@ def evaluate_scalars(
     deadline: float = math.inf,
 ) -> list[list[Any]]:
     """Each root's elements in row-major order. Raises TimeoutError past the deadline."""
-    values: dict[Node, list[Any]] = {}
-
-    def shape(node: Node) -> list[int]:
-        return [ir.size_value(size, sizes) for size in node.shape]
-
-    def places(node: Node, start: int = 0) -> torch.Tensor:
-        return torch.arange(start, start + len(values[node])).reshape(shape(node))
-
-    def read(node: Node, where: torch.Tensor) -> list[Any]:
-        return [values[node][i] for i in where.flatten().tolist()]
-
-    def moved(node: Node, *operands: torch.Tensor) -> torch.Tensor:
-        return ir.PRIMITIVES[node.op].meaning(Call(node, sizes, torch.int64, None), *operands)
-
+    evaluator = _Evaluator(inputs, sizes, numbers)
     for node in ir.topological(roots):
         if time.monotonic() > deadline:
             raise TimeoutError
-        kind, first = ir.PRIMITIVES[node.op].kind, node.inputs[0] if node.inputs else node
+        evaluator.values[node] = evaluator.computed(node)
+    return [evaluator.values[root] for root in roots]
+
+
+@dataclass
+class _Evaluator:
+    """Keeps each node's elements in a list, and lets PyTorch work out their places in it."""
+
+    inputs: Mapping[str, list[Any]]
+    sizes: ir.Sizes
+    numbers: Numbers
+    values: dict[Node, list[Any]] = field(default_factory=dict)
+
+    def shape(self, node: Node) -> list[int]:
+        return [ir.size_value(size, self.sizes) for size in node.shape]
+
+    def places(self, node: Node, start: int = 0) -> Tensor:
+        return torch.arange(start, start + len(self.values[node])).reshape(self.shape(node))
+
+    def read(self, node: Node, places: Tensor) -> list[Any]:
+        return [self.values[node][i] for i in places.flatten().tolist()]
+
+    def computed(self, node: Node) -> list[Any]:
+        match ir.PRIMITIVES[node.op].kind:
+            case "leaf":
+                return self.leaf(node)
+            case "elementwise":
+                shape = self.shape(node)
+                columns = [self.read(x, self.places(x).expand(shape)) for x in node.inputs]
+                return list(map(self.numbers.operation(node), *columns))
+            case "reduction":
+                return self.reduced(node)
+            case "matmul":
+                return self.multiplied(node)
+        return self.moved(node)
+
+    def leaf(self, node: Node) -> list[Any]:
         if node.op == "input":
-            result = inputs[node.attrs[0]]
-        elif node.op == "const":
-            value = node.attrs[0]
-            result = [
-                numbers.constant(bind(value, sizes) if isinstance(value, sympy.Expr) else value)
-            ]
-        elif node.op == "iota":
-            result = [numbers.constant(i) for i in range(shape(node)[0])]
-        elif kind == "elementwise":
-            columns = [read(x, places(x).expand(shape(node))) for x in node.inputs]
-            result = list(map(numbers.operation(node), *columns))
-        elif kind == "reduction":
-            axes = node.attrs[0]
-            rows = places(first).movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
-            groups = [
-                read(first, row) for row in rows.reshape(math.prod(shape(node)), rows.shape[-1])
-            ]
-            zero = numbers.constant(0)
-            fold = numbers.larger if node.op == "max" else operator.add
-            result = [functools.reduce(fold, group or [zero]) for group in groups]
-        elif kind == "matmul":
-            second, zero = node.inputs[1], numbers.constant(0)
-            left, right = torch.broadcast_tensors(
-                places(first).unsqueeze(-2), places(second).mT.unsqueeze(-3)
-            )
-            terms = list(map(operator.mul, read(first, left), read(second, right)))
-            k = left.shape[-1]
-            result = [sum(terms[i * k : i * k + k], zero) for i in range(math.prod(shape(node)))]
-        else:
-            # Number the elements, and let PyTorch move the numbers.
-            sources = node.inputs[:1] if kind == "gather" else node.inputs
-            pool: list[Any] = []
-            operands = []
-            for source in sources:
-                operands.append(places(source, len(pool)))
-                pool += values[source]
-            if kind == "gather":
-                index = [numbers.index(i) for i in values[node.inputs[1]]]
-                operands.append(torch.tensor(index).reshape(shape(node.inputs[1])))
-            result = [pool[i] for i in moved(node, *operands).flatten().tolist()]
-        values[node] = result
-    return [values[root] for root in roots]
+            return self.inputs[node.attrs[0]]
+        if node.op == "iota":
+            return [self.numbers.constant(i) for i in range(self.shape(node)[0])]
+        value = node.attrs[0]
+        if isinstance(value, sympy.Expr):
+            value = bind(value, self.sizes)
+        return [self.numbers.constant(value)]
+
+    def reduced(self, node: Node) -> list[Any]:
+        (x,), axes = node.inputs, node.attrs[0]
+        last = self.places(x).movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+        rows = last.reshape(math.prod(self.shape(node)), last.shape[-1])
+        fold = self.numbers.larger if node.op == "max" else operator.add
+        empty = [self.numbers.constant(0)]
+        return [functools.reduce(fold, self.read(x, row) or empty) for row in rows]
+
+    def multiplied(self, node: Node) -> list[Any]:
+        left, right = node.inputs
+        rows, columns = torch.broadcast_tensors(
+            self.places(left).unsqueeze(-2), self.places(right).mT.unsqueeze(-3)
+        )
+        terms = list(map(operator.mul, self.read(left, rows), self.read(right, columns)))
+        k, zero = rows.shape[-1], self.numbers.constant(0)
+        return [sum(terms[i * k : i * k + k], zero) for i in range(math.prod(self.shape(node)))]
+
+    def moved(self, node: Node) -> list[Any]:
+        """Number the operands' elements, and apply the op to the numbers."""
+        pool: list[Any] = []
+        operands = []
+        for source in node.inputs[:1] if node.op == "gather" else node.inputs:
+            operands.append(self.places(source, len(pool)))
+            pool += self.values[source]
+        if node.op == "gather":
+            index = [self.numbers.index(i) for i in self.values[node.inputs[1]]]
+            operands.append(torch.tensor(index).reshape(self.shape(node.inputs[1])))
+        places = ir.PRIMITIVES[node.op].meaning(
+            Call(node, self.sizes, torch.int64, None), *operands
+        )
+        return [pool[i] for i in places.flatten().tolist()]

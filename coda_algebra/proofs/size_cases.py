@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from coda_algebra.ir.sizes import ShapeError, Size, UndecidedSize, replaced, symbols_in
+from coda_algebra.proofs.errors import explained
 from coda_algebra.proofs.verdict import Step, Verdict
 
 Case = dict[Any, Size]
@@ -27,14 +28,14 @@ def split(question: UndecidedSize) -> list[Case]:
     if modulus is not None:
         if not isinstance(modulus, int) or modulus > MAX_CASES:
             return []
-        first = next(
-            (s for s in symbols if sympy.diff(size / modulus, s).is_integer is not True), first
-        )
+        # Split a symbol that the remainder depends on, into its residues.
+        first = next((s for s in symbols if not sympy.diff(size / modulus, s).is_integer), first)
         return [{first: modulus * first - r} for r in range(modulus)]
     slopes = {s: sympy.diff(size, s) for s in symbols}
     if sorted(slopes.values(), key=str) == [-1, 1] and size.as_coeff_Add()[0] in (0, -1):
-        a, b = symbols
+        a, b = symbols  # a is above b, below it, or equal
         return [{a: a + b}, {b: a + b}, {a: b}]
+    # The answer is the same for all sizes past an edge. Take those below it one by one.
     edge = 1
     if len(symbols) == 1 and slopes[first].is_Integer:
         root = -size.as_coeff_Add()[0] / slopes[first]
@@ -62,8 +63,7 @@ def for_all_sizes(decide: Callable[[Case], Verdict]) -> Verdict:
             parts = split(question)
             pending += [part | {s: replaced(n, part) for s, n in case.items()} for part in parts]
             if not parts or len(pending) > MAX_CASES:
-                reason = "\n".join([str(question), *getattr(question, "__notes__", ())])
-                doubt = Verdict("unknown", reason) if doubt is None else doubt
+                doubt = Verdict("unknown", explained(question)) if doubt is None else doubt
             continue
         except ShapeError as error:
             if not case:

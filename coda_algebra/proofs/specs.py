@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,23 +11,14 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.sizes import replaced
-from coda_algebra.ir.tracing.source import position, quoted, user_frame
 from coda_algebra.proofs import signs
+from coda_algebra.proofs.errors import ClaimError, at_users_line
 
 IGNORE_INDEX = -100
 
 _SIGNS = {"": signs.ANY, "positive": signs.POSITIVE, "nonnegative": signs.NONNEGATIVE}
 _FACTOR = re.compile(r"[A-Za-z_]\w*|0*[1-9]\d*")
 _INDEX = re.compile(r"index\s+(.+?)(\s+or\s+-100)?")
-
-
-class ClaimError(ValueError):
-    """A claim that cannot be read: a bad spec, or functions that do not fit their inputs."""
-
-
-def at_users_line(message: str, where: str | None = None) -> str:
-    """Append a source position, by default that of the user's call."""
-    return f"{message}\n  at {quoted(where or position(user_frame()))}"
 
 
 class Domain(NamedTuple):
@@ -52,6 +43,15 @@ class Signature(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [node.attrs[0] for node in self.nodes]
+
+    @staticmethod
+    def of(nodes: Iterable[Node], domains: Mapping[str, Domain]) -> Signature:
+        """The inputs among the nodes."""
+        return Signature(tuple(node for node in nodes if node.op == "input"), domains)
+
+    def domain(self, name: str) -> Domain:
+        """An input that has no domain may hold anything."""
+        return self.domains.get(name, Domain())
 
     def resized(self, sizes: Mapping[Any, Size]) -> Signature:
         domains = {name: domain.resized(sizes) for name, domain in self.domains.items()}

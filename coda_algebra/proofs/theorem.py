@@ -7,6 +7,7 @@ chain rule only feeds one primitive's gradient into the next and adds the result
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
@@ -48,23 +49,27 @@ def _second_operands(x: Node) -> dict[str, Node]:
     return {role: ir.input(role, shape) for role, shape in shapes.items()} | {"itself": ir.exp(x)}
 
 
+def _binary(op: str, role: str, x: Node) -> Node:
+    y: Node = getattr(ir, op)(x, _second_operands(x)[role])
+    return ir.where(y, x, 0) if y.dtype == torch.bool else y
+
+
+def _logical(op: str, x: Node) -> Node:
+    return ir.where(_LOGICAL[op](ir.lt(x, 1), ir.lt(0, x)), x, 0)
+
+
 def _local_stages(accumulator: Node) -> Iterator[tuple[str, Stage]]:
     """Uses of each primitive that map a tile to a tile of the same shape."""
     for op, primitive in ir.PRIMITIVES.items():
         if op in _BINARY:
             for role in _second_operands(accumulator):
-
-                def binary(x: Node, op: str = op, role: str = role) -> Node:
-                    y = getattr(ir, op)(x, _second_operands(x)[role])
-                    return ir.where(y, x, 0) if y.dtype == torch.bool else y
-
-                yield f"{op} with {role}", binary
+                yield f"{op} with {role}", functools.partial(_binary, op, role)
         elif op in _LOGICAL:
-            yield op, lambda x, op=op: ir.where(_LOGICAL[op](ir.lt(x, 1), ir.lt(0, x)), x, 0)  # type: ignore[misc]
+            yield op, functools.partial(_logical, op)
         elif primitive.kind == "elementwise" and op not in ("pow", "where", "cast"):
             yield op, getattr(ir.build, op)
         elif primitive.kind == "reduction":
-            yield f"{op} in a head", _within_heads(lambda x, op=op: getattr(ir, op)(x, 2))  # type: ignore[misc]
+            yield f"{op} in a head", _within_heads(functools.partial(getattr(ir, op), axes=2))
     label = ir.input("label", (accumulator.shape[0], 1, 1), torch.int64)
     yield "pow", lambda x: x ** Fraction(-1, 2)
     yield "where", lambda x: ir.where(ir.lt(x, 0), _second_operands(x)["column"], x)
@@ -87,7 +92,7 @@ def _local_stages(accumulator: Node) -> Iterator[tuple[str, Stage]]:
 def _partial_stages(accumulator: Node) -> Iterator[tuple[str, Stage]]:
     """Uses of each primitive that reduce across tiles."""
     for op, axes in itertools.product(("sum", "max"), ([0], [1], [0, 1])):
-        yield f"{op} over {axes}", lambda x, op=op, axes=axes: getattr(ir, op)(x, axes)  # type: ignore[misc]
+        yield f"{op} over {axes}", functools.partial(getattr(ir, op), axes=axes)
     label = ir.input("labels", with_size(accumulator.shape, 1, 1), torch.int64)
     yield "gather by label", lambda x: ir.gather(x, label, 1)
     yield "matmul with a vector", lambda x: x @ ir.input("vector", (x.shape[1], 1))
@@ -101,7 +106,8 @@ def theorem_cases(composed: bool = False) -> Iterator[tuple[str, Node, Node]]:
         yield from ((name, accumulator, f(accumulator)) for name, f in (local | partial).items())
         return
     # Elementwise primitives share one footprint, so one of each kind stands for the rest.
-    kept = {n: f for n, f in local.items() if " in " in n or n.startswith(("mul", "exp", "per"))}
+    kinds = ("mul with", "exp", "expand", "permute")
+    kept = {name: f for name, f in local.items() if " in " in name or name.startswith(kinds)}
     for (first, f), (second, g) in itertools.product(kept.items(), (kept | partial).items()):
         yield f"{first}, then {second}", accumulator, g(f(accumulator))
     for name, f in partial.items():

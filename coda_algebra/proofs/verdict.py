@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import html
+import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from coda_algebra.proofs.floats import FloatReport
-
 Status = Literal["proved", "refuted", "unknown"]
+
+HALF_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Step(NamedTuple):
@@ -24,6 +26,36 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.words} {self.formula}".strip()
+
+
+class Measurement(NamedTuple):
+    """Each side's relative error against its own float64 result; inf where it is not finite."""
+
+    dtype: torch.dtype
+    scenario: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class FloatReport:
+    """Errors in half precision, and what they show."""
+
+    sizes: Mapping[str, int]
+    measurements: tuple[Measurement, ...]
+    findings: tuple[str, ...]
+    """Each case in which a side overflows, or loses accuracy that the other keeps."""
+
+    def __str__(self) -> str:
+        def cell(error: float) -> str:
+            return f"{error:9.1e}" if math.isfinite(error) else " overflow"
+
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+        lines = ["relative error against float64" + (f" at {sizes}" if sizes else "")]
+        lines.append(f"{'':19} {'before':>9} {'after':>9}")
+        for dtype, scenario, before, after in self.measurements:
+            lines.append(f"{HALF_DTYPES[dtype]} {scenario:14} {cell(before)} {cell(after)}")
+        return "\n".join([*lines, *(self.findings or ["neither side is worse than the other"])])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,6 +12,8 @@ from typing import Any
 
 import sympy
 import torch
+import z3
+from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
@@ -20,12 +22,13 @@ from coda_algebra.proofs.algebra.solver import bounded_solver
 from coda_algebra.proofs.definedness import infer_signs, unproven
 from coda_algebra.proofs.sampling import Sample, Sampler, into_domain, largest_tensor
 from coda_algebra.proofs.scalars import Numbers, evaluate_scalars
-from coda_algebra.proofs.specs import Domain
+from coda_algebra.proofs.specs import Domain, Signature
 
 _THRESHOLDS = ("lt", "le", "eq", "ne", "maximum", "minimum")
 _NEWTON_STEPS = 80
 _MAX_UNROLLED = 32
 _MAX_NODES = 200
+_MAX_DEGREE = 8
 _SOLVER_SECONDS = 0.4
 
 
@@ -62,7 +65,7 @@ def _newton(
     margin: Node, sample: Sample, overshoot: float, sampler: Sampler, deadline: float
 ) -> Iterator[Sample]:
     names = [name for name, value in sample.values.items() if value.is_floating_point()]
-    first_sign = 0.0
+    first_distance = 0.0
     for _ in range(_NEWTON_STEPS):
         leaves = {name: sample.values[name].clone().requires_grad_() for name in names}
         with torch.enable_grad():
@@ -74,31 +77,34 @@ def _newton(
             gap = gaps.flatten()[0]
             slopes = torch.autograd.grad(gap, [*leaves.values()], materialize_grads=True)
         distance, norm = gap.item(), sum(slope.square().sum().item() for slope in slopes)
-        first_sign = first_sign or distance
+        first_distance = first_distance or distance
         if not (0 < norm < math.inf and math.isfinite(distance)) or time.monotonic() > deadline:
             break
-
-        def moved(step: float, origin: Sample = sample, along: Any = slopes) -> Sample:
-            for name, slope in zip(names, along, strict=True):
-                domain = sampler.signature.domains.get(name, Domain())
-                origin = origin.with_value(
-                    name, into_domain(origin.values[name] + step * slope, domain)
-                )
-            return origin
-
-        if distance * first_sign <= 0 or abs(distance) < 1e-13 * abs(first_sign) * (overshoot == 1):
-            unit = math.copysign(norm**-0.5, -first_sign)
-            yield from (moved(unit * further) for further in (0, 1, 10, 1e-3, 1e-6, 1e-9))
+        along = dict(zip(names, slopes, strict=True))
+        arrived = overshoot == 1 and abs(distance) < 1e-13 * abs(first_distance)
+        if arrived or distance * first_distance <= 0:
+            unit = math.copysign(norm**-0.5, -first_distance)
+            for further in (0, 1, 10, 1e-3, 1e-6, 1e-9):
+                yield _moved(sample, along, unit * further, sampler.signature)
             return
-        sample = moved(-overshoot * distance / norm)
+        sample = _moved(sample, along, -overshoot * distance / norm, sampler.signature)
     yield sample
+
+
+def _moved(
+    sample: Sample, along: Mapping[str, Tensor], step: float, signature: Signature
+) -> Sample:
+    for name, slope in along.items():
+        value = into_domain(sample.values[name] + step * slope, signature.domain(name))
+        sample = sample.with_value(name, value)
+    return sample
 
 
 class _Reals(Numbers):
     """z3's reals. A transcendental function is any function with the right range."""
 
-    def __init__(self, z3: Any, solver: Any) -> None:
-        self.z3, self.solver = z3, solver
+    def __init__(self, solver: z3.Solver) -> None:
+        self.solver = solver
         self.terms: list[Any] = []
 
     def kept(self, term: Any) -> int:
@@ -109,29 +115,29 @@ class _Reals(Numbers):
     def constant(self, value: Any) -> Any:
         if isinstance(value, sympy.Expr) and not value.is_Rational:
             value = Fraction(float(value))
-        return self.z3.RealVal(str(Fraction(str(value))))
+        return z3.RealVal(str(Fraction(str(value))))
 
     def index(self, x: Any) -> int:
-        return int(self.z3.simplify(x).as_fraction())
+        return int(z3.simplify(x).as_fraction())
 
     def choose(self, condition: Any, then: Any, otherwise: Any) -> Any:
-        return self.z3.If(condition, then, otherwise)
+        return z3.If(condition, then, otherwise)
 
     def power(self, x: Any, exponent: Fraction) -> Any:
         if exponent.denominator > 1:
             root = self.function(f"root{exponent.denominator}", x)
-            self.solver.add(root >= 0, self.z3.Product(*[root] * exponent.denominator) == x)
+            self.solver.add(root >= 0, z3.Product(*[root] * exponent.denominator) == x)
             x = root
-        result = self.z3.Product(self.constant(1), *[x] * abs(exponent.numerator))
+        result = z3.Product(self.constant(1), *[x] * abs(exponent.numerator))
         if exponent < 0:
             self.solver.add(x != 0)
         return 1 / result if exponent < 0 else result
 
     def function(self, name: str, x: Any) -> Any:
         if name == "trunc":
-            return self.choose(x < 0, -self.z3.ToInt(-x), self.z3.ToInt(x)) + self.constant(0)
+            return self.choose(x < 0, -z3.ToInt(-x), z3.ToInt(x)) + self.constant(0)
         # Equal arguments share one unknown.
-        result = self.z3.Real(f"{name}({self.kept(self.z3.simplify(x))})")
+        result = z3.Real(f"{name}({self.kept(z3.simplify(x))})")
         if name in ("exp", "sigmoid"):
             self.solver.add(result > 0)
         return result
@@ -143,25 +149,23 @@ def from_solver(
     """Unroll both sides at tiny sizes, and ask z3 for inputs on which they differ."""
     if time.monotonic() > deadline:
         return
-    import z3
 
     nodes = ir.topological([*lefts, *rights])
-    if any(
-        node.op == "pow" and max(map(abs, node.attrs[0].as_integer_ratio())) > 8 for node in nodes
-    ):
+    exponents = [node.attrs[0] for node in nodes if node.op == "pow"]
+    if any(max(abs(e.numerator), e.denominator) > _MAX_DEGREE for e in exponents):
         return
     for size in (1, 2):
         sample = sampler.sample(sampler.uniform_sizes(size), share=0)
         if largest_tensor(nodes, sample.sizes) > _MAX_UNROLLED or len(nodes) > _MAX_NODES:
             return
-        solver = bounded_solver(z3, min(_SOLVER_SECONDS, deadline - time.monotonic()))
-        reals, unknowns = _Reals(z3, solver), {}
+        solver = bounded_solver(min(_SOLVER_SECONDS, deadline - time.monotonic()))
+        reals, unknowns = _Reals(solver), {}
         for name, value in sample.values.items():
             if not value.is_floating_point():
                 unknowns[name] = [reals.constant(int(i)) for i in value.flatten().tolist()]
                 continue
             unknowns[name] = [z3.Real(f"{name}[{i}]") for i in range(value.numel())]
-            sign = sampler.signature.domains.get(name, Domain()).sign
+            sign = sampler.signature.domain(name).sign
             if sign <= signs.NONNEGATIVE:
                 solver.add(*(x >= 0 if 0 in sign else x > 0 for x in unknowns[name]))
         try:

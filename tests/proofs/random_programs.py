@@ -20,7 +20,7 @@ import torch
 from coda_algebra import ir, proofs
 from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.proofs.algebra.elements import Elements
-from coda_algebra.proofs.algebra.terms import GaveUp, Undefined, Workspace
+from coda_algebra.proofs.algebra.workspace import Effort, GaveUp, Undefined, Workspace
 from coda_algebra.proofs.definedness import over_the_reals, prepare
 from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.sampling import Sampler
@@ -291,7 +291,7 @@ def normal_form_is_wrong(root, rng, seconds):
     if not values or not all(map(REALS.mp.isfinite, values)):
         return None
     try:
-        with Workspace(time.monotonic() + seconds, rng.randrange(3)).active():
+        with Workspace(time.monotonic() + seconds, Effort(rng.randrange(3))).active():
             (total,), sign, _, partial = prepare(
                 [over_the_reals([root], {})[root]], SIGNATURE.domains
             )

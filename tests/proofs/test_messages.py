@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from coda_algebra.proofs import ClaimError, assert_equivalent, verify
+from coda_algebra.proofs import ClaimError, assert_equivalent, trace, verify
 
 X = {"x": "M N"}
 ROW_SCALE = {"x": "M K", "r": "M 1", "w": "K N"}
@@ -166,3 +166,8 @@ def test_verify_leaves_global_state_alone():
     assert (dtype, length) == (torch.get_default_dtype(), len)
     with torch.no_grad():
         assert verify(lambda x: torch.func.grad(lambda x: x.square().sum())(x), lambda x: 2 * x, X)
+
+
+def test_trace_names_the_line_that_it_cannot_follow():
+    with pytest.raises(ClaimError, match=r"(?s)no stated meaning.*x\.sort\(\)"):
+        trace(lambda x: x.sort().values, {"x": "N"})

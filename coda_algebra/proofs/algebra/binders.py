@@ -28,22 +28,21 @@ from coda_algebra.proofs.algebra.ranges import by_unknowns, is_integer, sign_of,
 from coda_algebra.proofs.algebra.terms import (
     ZERO,
     Atom,
-    GaveUp,
     Monomial,
     Poly,
     Rational,
     atom,
     inverse_of,
-    memoized,
     monomial,
     product,
     skeleton_of,
     total,
-    workspace,
 )
+from coda_algebra.proofs.algebra.workspace import Effort, GaveUp, memoized, workspace
 
 Variables = tuple[Atom, ...]
 _MAX_ORDERINGS = 120
+_MAX_REVERSED = 3
 
 
 def fresh(extents: Iterable[Poly], taken: Iterable[Atom]) -> Variables:
@@ -188,7 +187,9 @@ def _independent(variables: Variables, factors: Monomial) -> list[tuple[Variable
 def _picked(variables: Variables, factors: Monomial) -> tuple[Variables, Poly] | None:
     """The sum over k of `[k == y] * f(k)` is `f(y)`, if y is in range."""
     for test, _ in factors:
-        for variable in variables if test.kind == "zero" else ():
+        if test.kind != "zero":
+            continue
+        for variable in variables:
             index = solved_for(variable, test.args[0])
             if index is not None and is_integer(index):
                 valid = cases.within(index, variable.args[0])
@@ -208,8 +209,8 @@ def _strides(factor: Atom) -> frozenset[frozenset[tuple[Atom, Poly]]]:
         terms = by_unknowns(index).items()
         strides = {m[0][0]: s for m, s in terms if len(m) == 1 and m[0][0].kind == "variable"}
         if factor.kind == "zero":  # an equation has no direction
-            strides = {v: s if s.terms[s.lead] > 0 else -s for v, s in strides.items()}
-        if len(strides) > 1 or any(s.terms[s.lead] < 0 for s in strides.values()):
+            strides = {v: s * s.leading_sign for v, s in strides.items()}
+        if len(strides) > 1 or any(s.leading_sign < 0 for s in strides.values()):
             found.add(frozenset(strides.items()))
     return frozenset(found)
 
@@ -270,7 +271,8 @@ def _closed(kind: str, variables: Variables, body: Poly) -> Poly:
     """The binder atom, in the least of its equivalent namings and directions of travel."""
     bodies = [body]
     strides = [item for index in _indices_in(body) for item in index.items()]
-    for v in [v for v in variables if any(u is v and s.terms[s.lead] < 0 for u, s in strides)][:3]:
+    backward = {variable for variable, stride in strides if stride.leading_sign < 0}
+    for v in [v for v in variables if v in backward][:_MAX_REVERSED]:
         bodies += [substitute(other, {v: v.args[0] - 1 - v.poly}) for other in bodies]
     if not all(other.atoms for other in bodies):
         bodies = [body]
@@ -281,7 +283,7 @@ def _closed(kind: str, variables: Variables, body: Poly) -> Poly:
         # Renaming can turn a comparison around, which adds terms that have fewer comparisons.
         main = _most_compared(named) if kind == "sum" else named
         scale = content(main.terms.values())
-        scale = -scale if kind == "sum" and main.terms[main.lead] < 0 else scale
+        scale = scale * main.leading_sign if kind == "sum" else scale
         candidates.append((atom(kind, main * (1 / scale), bound=names), scale, named - main))
     binder, scale, rest = min(candidates, key=lambda c: (len(_strides(c[0])), c[0].key))
     if not rest:
@@ -348,7 +350,8 @@ def _through_monotone(variables: Variables, body: Poly) -> Poly | None:
     if len(body.terms) != 1:
         return None
     ((factors, scale),) = body.terms.items()
-    (factor, exponent), direction = factors[0], 1 if scale > 0 else -1
+    factor, exponent = factors[0]
+    direction = body.leading_sign
 
     def extreme(poly: Poly) -> Poly:
         return greatest(variables, poly * direction) * direction
@@ -358,7 +361,8 @@ def _through_monotone(variables: Variables, body: Poly) -> Poly | None:
     if len(factors) == 1 and exponent == 1 and factor.kind in ("sigmoid", "tanh", "erf", "log"):
         return FUNCTIONS[factor.kind](extreme(factor.args[0])) * scale
     nonnegative = sign_of_monomial(((factor, 1),)) <= signs.NONNEGATIVE
-    if len(factors) == 1 and 0 < exponent != 1 and (nonnegative or not isinstance(exponent, int)):
+    increasing = exponent > 0 and (nonnegative or not isinstance(exponent, int))
+    if len(factors) == 1 and exponent != 1 and increasing:
         return power(extreme(value_of(factor)), exponent) * scale
     parts = _independent(variables, factors)
     if scale > 0 and len(parts) > 1 and all(sign_of(p) <= signs.NONNEGATIVE for _, p in parts):
@@ -370,10 +374,17 @@ def maximum(polys: Sequence[Poly]) -> Poly:
     """The largest of several values."""
     pieces: set[Poly] = set()
     for poly in map(reduced, polys):
-        nested = _inner_maximum(poly, ("maximum",))
-        pieces.update([a * nested[1] + nested[2] for a in nested[0].args] if nested else [poly])
+        if nested := _inner_maximum(poly, ("maximum",)):
+            inner, factor, rest = nested
+            pieces.update(arg * factor + rest for arg in inner.args)
+        else:
+            pieces.add(poly)
     ordered = sorted(pieces, key=lambda piece: (piece.skeleton, piece.key))
-    if len(ordered) == 1 or workspace().effort >= 2 or all(p.is_constant for p in ordered):
+    if (
+        len(ordered) == 1
+        or workspace().effort == Effort.FACTORED
+        or all(p.is_constant for p in ordered)
+    ):
         return functools.reduce(
             lambda a, b: reduced(cases.select(cases.above(a - b), a, b)), ordered
         )

@@ -9,17 +9,8 @@ from fractions import Fraction
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.factoring import content, factored, value_of
 from coda_algebra.proofs.algebra.ranges import is_integer, sign_of, sign_of_atom
-from coda_algebra.proofs.algebra.terms import (
-    ONE,
-    ZERO,
-    Atom,
-    Poly,
-    atom,
-    memoized,
-    monomial,
-    total,
-    workspace,
-)
+from coda_algebra.proofs.algebra.terms import ONE, ZERO, Atom, Poly, atom, monomial, total
+from coda_algebra.proofs.algebra.workspace import Effort, memoized, workspace
 from coda_algebra.proofs.signs import Sign
 
 _MAX_TESTS = 4
@@ -49,7 +40,7 @@ def signum(poly: Poly) -> Poly:
 def by_cases(function: Callable[..., Poly], *args: Poly) -> Poly:
     """Apply a function that is defined everywhere to each case of its arguments separately."""
     tests = {factor for arg in args for factor in arg.atoms if factor.is_indicator}
-    if not workspace().effort or not 0 < len(tests) <= _MAX_TESTS:
+    if workspace().effort == Effort.WHOLE or not 0 < len(tests) <= _MAX_TESTS:
         return function(*args)
     test = min(tests, key=lambda factor: factor.key)
     branches = ([_given(arg, test, holds) for arg in args] for holds in (True, False))
@@ -62,6 +53,7 @@ def within(index: Poly, extent: Poly) -> Poly:
 
 
 def _given(poly: Poly, indicator: Atom, holds: bool) -> Poly:
+    """`poly` with 1 or 0 for an indicator among its own factors."""
     return total(
         monomial(item for item in factors if item[0] is not indicator) * coefficient
         for factors, coefficient in poly.terms.items()
@@ -90,9 +82,10 @@ def _signum(poly: Poly) -> tuple[Poly, Poly]:
 
 
 def _of_irreducible(poly: Poly, possible: Sign) -> tuple[Poly, Poly]:
+    """`_signum` of one factor, as `2 * [p > 0] + [p == 0] - 1` less the cases ruled out."""
     if len(possible) == 1:
         return ONE * min(possible), ONE * abs(min(possible))
-    orientation = 1 if poly.terms[poly.lead] > 0 else -1
+    orientation = poly.leading_sign
     poly = poly * (orientation / content(poly.variable_part.terms.values()))
     possible = signs.times(possible, signs.of_number(orientation))
     threshold = poly

@@ -33,19 +33,22 @@ class _Printer:
         terms = sorted(poly.terms.items(), key=lambda t: (t[1] < 0, not t[0], order(t[0])))
         text = ""
         for factors, coefficient in terms[:MAX_TERMS]:
-            text += (" - " if text else "-") if coefficient < 0 else " + " if text else ""
-            text += self.term(factors, max(coefficient, -coefficient))
+            if coefficient < 0:
+                text += " - " if text else "-"
+            elif text:
+                text += " + "
+            text += self.term(factors, abs(Fraction(coefficient)))
         hidden = len(terms) - MAX_TERMS
-        return text + self.either(f" + ({hidden} more)", r" + \dots") if hidden > 0 else text or "0"
+        if hidden > 0:
+            text += self.either(f" + ({hidden} more)", r" + \dots")
+        return text or "0"
 
-    def term(self, factors: Monomial, coefficient: Rational) -> str:
-        ordered = sorted(
-            factors, key=lambda item: (item[0].key[0], str(item[0].label), item[0].key)
-        )
+    def term(self, factors: Monomial, coefficient: Fraction) -> str:
+        ordered = sorted(factors, key=lambda item: (item[0].depth, str(item[0].label), item[0].key))
         upper = [self.power(a, e) for a, e in ordered if e > 0 or a.kind == "exp"]
         lower = [self.power(a, -e) for a, e in ordered if e < 0 and a.kind != "exp"]
         if coefficient != 1 or not upper:
-            upper.insert(0, format_value(Fraction(coefficient)))
+            upper.insert(0, format_value(coefficient))
         top, bottom = (self.either(" * ", r"\,").join(part) for part in (upper, lower))
         if not lower:
             return top
@@ -54,7 +57,7 @@ class _Printer:
 
     def power(self, factor: Atom, exponent: Rational) -> str:
         self.budget -= 1
-        if self.budget < 0 and factor.key[0] > 3:
+        if self.budget < 0 and factor.depth > 3:
             return self.either("...", r"\dots")
         if factor.kind == "exp":
             return self.call("exp", factor.args[0] * exponent)
@@ -80,8 +83,10 @@ class _Printer:
         match factor.kind:
             case "variable":
                 return _letter(_FREE, label) if isinstance(label, int) else self.bound[factor]
-            case "size" | "constant":
-                return self.either("pi", r"\pi") if factor.kind == "constant" else self.name(label)
+            case "size":
+                return self.name(label)
+            case "constant":
+                return self.either("pi", r"\pi")
             case "element":
                 index = ", ".join(map(self.poly, factor.args))
                 return self.name(label) + (

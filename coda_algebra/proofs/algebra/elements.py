@@ -9,6 +9,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.primitives import is_natural_power
 from coda_algebra.ir.shape_rules import with_size
 from coda_algebra.ir.sizes import UndecidedSize
 from coda_algebra.proofs import signs
@@ -17,17 +18,9 @@ from coda_algebra.proofs.algebra.factoring import assume, common_powers, content
 from coda_algebra.proofs.algebra.functions import FUNCTIONS, element, magnitude, power
 from coda_algebra.proofs.algebra.indices import Region
 from coda_algebra.proofs.algebra.ranges import is_integer, sign_of
-from coda_algebra.proofs.algebra.terms import (
-    ONE,
-    GaveUp,
-    Poly,
-    Source,
-    constant,
-    monomial,
-    total,
-    workspace,
-)
+from coda_algebra.proofs.algebra.terms import ONE, Poly, Source, constant, monomial, total
 from coda_algebra.proofs.algebra.walk import Index, Steps, Walk, broadcast_index, from_sympy
+from coda_algebra.proofs.algebra.workspace import Effort, GaveUp, workspace
 from coda_algebra.proofs.specs import IGNORE_INDEX, Domain
 
 
@@ -87,7 +80,8 @@ class Elements(Walk):
 
     def _elementwise(self, node: Node, index: Index) -> Steps:
         values: list[Poly] = []
-        node = node if workspace().effort else _as_extremum(node)
+        if workspace().effort == Effort.WHOLE:
+            node = _as_extremum(node)
         for operand in node.inputs:
             values.append((yield operand, broadcast_index(index, operand.shape)))
             if node.op == "where" and len(values) == 1 and values[0].is_constant:
@@ -135,8 +129,7 @@ class Elements(Walk):
 
 def _is_polynomial(node: Node) -> bool:
     """Whether the node's normal form does not depend on its operands' signs."""
-    natural = node.op == "pow" and node.attrs[0] >= 0 and node.attrs[0].denominator == 1
-    return natural or node.op in ("add", "mul", "neg", "where")
+    return is_natural_power(node) or node.op in ("add", "mul", "neg", "where")
 
 
 def _total(pieces: Iterable[tuple[Region, Poly]]) -> Poly:
@@ -167,10 +160,12 @@ def _as_extremum(node: Node) -> Node:
 
 
 def _absolute(value: Poly) -> Poly:
-    effort = workspace().effort
-    if effort == 2:
-        return reduced(value * cases.signum(value))
-    return binders.maximum([value, -value]) if effort else magnitude(value)
+    match workspace().effort:
+        case Effort.WHOLE:
+            return magnitude(value)
+        case Effort.EXPANDED:
+            return binders.maximum([value, -value])
+    return reduced(value * cases.signum(value))
 
 
 def _truncated(value: Poly) -> Poly:

@@ -19,17 +19,17 @@ from coda_algebra.proofs.algebra.terms import (
     Poly,
     Rational,
     atom,
-    check_time,
     inverse_of,
-    memoized,
     monomial,
     tidy,
     total,
-    workspace,
 )
+from coda_algebra.proofs.algebra.workspace import Effort, check_time, memoized, workspace
 from coda_algebra.proofs.signs import Sign
 
 _MAX_FACTORED_TERMS = 24
+_MAX_FACTORED_DEGREE = 6
+_MAX_ROOT = 10**6
 
 
 class Factored(NamedTuple):
@@ -108,13 +108,13 @@ def times_powers(poly: Poly, powers: list[tuple[Atom, Rational]]) -> Poly:
 def factored(poly: Poly) -> Factored:
     """Write a polynomial over one denominator, as a product. Zero has coefficient 0."""
     powers: defaultdict[Atom, Rational] = defaultdict(int)
-    core = _without_common_powers(poly)
-    for factor, power in core[1]:
+    core, common = _without_common_powers(poly)
+    for factor, power in common:
         powers[factor] += power
-    coefficient: Rational = core[0].offset
-    if not core[0].is_constant:
+    coefficient: Rational = core.offset
+    if not core.is_constant:
         coefficient = 1
-        for part, multiplicity in _irreducible(core[0]):
+        for part, multiplicity in _irreducible(core):
             scale, base = (part.offset, None) if part.is_constant else _oriented(part)
             coefficient *= scale**multiplicity
             if base is not None:
@@ -134,7 +134,7 @@ def _without_common_powers(poly: Poly) -> tuple[Poly, list[tuple[Atom, Rational]
 
 def _oriented(poly: Poly) -> tuple[Rational, Atom]:
     """`poly` as a multiple of a base: a nonnegative one if that is known, else by its lead."""
-    scale = content(poly.terms.values()) * (1 if poly.terms[poly.lead] > 0 else -1)
+    scale = content(poly.terms.values()) * poly.leading_sign
     base, opposite = (atom("base", poly * (sign / scale)) for sign in (1, -1))
     flip = sign_of_atom(opposite) <= signs.NONNEGATIVE
     return (-scale, opposite) if flip else (scale, base)
@@ -143,11 +143,14 @@ def _oriented(poly: Poly) -> tuple[Rational, Atom]:
 @memoized
 def _irreducible(poly: Poly) -> list[tuple[Poly, int]]:
     exponents = [e for factors in poly.terms for _, e in factors]
-    if workspace().effort < 2 or not 2 < len(poly.terms) <= _MAX_FACTORED_TERMS:
+    if workspace().effort < Effort.FACTORED or not 2 < len(poly.terms) <= _MAX_FACTORED_TERMS:
         return [(poly, 1)]
     root = math.lcm(*(e.denominator for e in exponents))
     unit = {a: content(dict(m).get(a, 0) for m in poly.terms) for a in poly.atoms}
-    if any(e / unit[a] > 6 for m in poly.terms for a, e in m) or root > 10**6:
+    if (
+        any(e / unit[a] > _MAX_FACTORED_DEGREE for m in poly.terms for a, e in m)
+        or root > _MAX_ROOT
+    ):
         return [(poly, 1)]
     rows = {
         tuple(int(dict(factors).get(a, 0) / unit[a]) for a in poly.atoms): sympy.sympify(c)
@@ -176,9 +179,12 @@ def assume(poly: Poly, sign: Sign) -> None:
         return
     coefficient, powers = factored(poly)
     sign = signs.times(sign, signs.of_number(coefficient))
-    open_ = [(a, e) for a, e in powers if signs.raised(sign_of_atom(a), e) != signs.POSITIVE]
-    if len(open_) == 1 and signs.raised(signs.NEGATIVE, open_[0][1]) == signs.NEGATIVE:
-        factor = open_[0][0]
-        factor.known = factor.known & sign or factor.known
+    doubtful = [(a, e) for a, e in powers if signs.raised(sign_of_atom(a), e) != signs.POSITIVE]
+    if len(doubtful) != 1:
+        return
+    # The other factors are positive, so this one has the product's sign, if its power is odd.
+    factor, exponent = doubtful[0]
+    if signs.raised(signs.NEGATIVE, exponent) == signs.NEGATIVE:
+        factor.known = (factor.known & sign) or factor.known
         if factor.kind == "base":
             atom("base", -factor.args[0]).known = signs.negated(factor.known)

@@ -16,20 +16,17 @@ from coda_algebra.proofs.algebra.terms import (
     ONE,
     ZERO,
     Atom,
-    GaveUp,
     Poly,
     Rational,
-    Undefined,
     atom,
     constant,
-    memoized,
     monomial,
     order,
     product,
     tidy,
     total,
-    workspace,
 )
+from coda_algebra.proofs.algebra.workspace import Effort, GaveUp, Undefined, memoized, workspace
 
 Powers = list[tuple[Atom, Rational]]
 
@@ -148,29 +145,32 @@ def _symmetric(kind: str, poly: Poly, odd: bool = True) -> Poly:
     poly = reduced(poly)
     if not poly:
         return ZERO if odd else ONE
-    if poly.terms[poly.lead] > 0:
+    if poly.leading_sign > 0:
         return atom(kind, poly).poly
     return atom(kind, -poly).poly * (-1 if odd else 1)
 
 
 def sigmoid(poly: Poly) -> Poly:
-    if workspace().effort:
-        return reduced(power(exp(-poly) + 1, -1))
-    return atom("sigmoid", reduced(poly)).poly
+    if workspace().effort == Effort.WHOLE:
+        return atom("sigmoid", reduced(poly)).poly
+    return reduced(power(exp(-poly) + 1, -1))
 
 
 def tanh(poly: Poly) -> Poly:
-    return sigmoid(poly * 2) * 2 - 1 if workspace().effort else _symmetric("tanh", poly)
+    if workspace().effort == Effort.WHOLE:
+        return _symmetric("tanh", poly)
+    return sigmoid(poly * 2) * 2 - 1
 
 
 @memoized
 def _rotation(angle: Poly) -> tuple[Poly, Poly]:
     """The cosine and sine, by the addition formulas over the angle's terms."""
-    if not workspace().effort:
+    if workspace().effort == Effort.WHOLE:
         return _symmetric("cos", angle, odd=False), _symmetric("sin", angle)
+    parts = 2 if workspace().effort == Effort.FACTORED else 1  # half angles, or whole ones
     cosine, sine = ONE, ZERO
     for factors, coefficient in sorted(reduced(angle).terms.items(), key=lambda t: order(t[0])):
-        count = abs((coefficient * workspace().effort).numerator)  # half angles at most effort
+        count = abs((coefficient * parts).numerator)
         count = count if count <= _MAX_MULTIPLE_ANGLE else 1
         step = Poly({factors: tidy(Fraction(coefficient) / count)})
         c, s = _symmetric("cos", step, odd=False), _symmetric("sin", step)

@@ -16,17 +16,9 @@ import sympy
 from coda_algebra.ir.sizes import Size, UndecidedSize, as_size, symbol
 from coda_algebra.proofs.algebra.binders import Variables, fresh, substitute
 from coda_algebra.proofs.algebra.functions import quotient
-from coda_algebra.proofs.algebra.ranges import bounds, by_unknowns, never_negative
-from coda_algebra.proofs.algebra.terms import (
-    ONE,
-    ZERO,
-    Atom,
-    Poly,
-    inverse_of,
-    memoized,
-    monomial,
-    total,
-)
+from coda_algebra.proofs.algebra.ranges import always_positive, bounds, by_unknowns, never_negative
+from coda_algebra.proofs.algebra.terms import ONE, ZERO, Atom, Poly, inverse_of, monomial, total
+from coda_algebra.proofs.algebra.workspace import memoized
 
 _MAX_RESIDUES = 4
 """Up to this divisor, a size whose remainder matters is split into a case per remainder."""
@@ -96,9 +88,13 @@ def _floor(size: Poly, divisor: Poly) -> Poly | None:
     whole, rest = _divided(size, divisor)
     for carry in (0, -1):
         remainder = rest - divisor * carry
-        if never_negative(remainder) and never_negative(divisor - remainder, True):
+        if never_negative(remainder) and always_positive(divisor - remainder):
             return whole + carry
     return None
+
+
+def _length(stride: Poly) -> Poly:
+    return stride if never_negative(stride) else -stride
 
 
 def _digits(index: Poly) -> list[tuple[Atom, Poly]] | None:
@@ -107,14 +103,15 @@ def _digits(index: Poly) -> list[tuple[Atom, Poly]] | None:
     if any(len(m) > 1 or m[0][0].kind != "variable" or m[0][1] != 1 for m, _ in terms):
         return None
 
-    def length(stride: Poly) -> Poly:
-        return stride if never_negative(stride) else -stride
-
     def longer(a: tuple[Atom, Poly], b: tuple[Atom, Poly]) -> int:
-        gap = length(a[1]) - length(b[1])
+        gap = _length(a[1]) - _length(b[1])
         return never_negative(-gap) - never_negative(gap)
 
     return sorted(((m[0][0], stride) for m, stride in terms), key=functools.cmp_to_key(longer))
+
+
+def _variable_part(digits: list[tuple[Atom, Poly]]) -> Poly:
+    return total(variable.poly * stride for variable, stride in digits)
 
 
 def is_negative(index: Poly) -> bool | None:
@@ -125,8 +122,10 @@ def is_negative(index: Poly) -> bool | None:
     limits, digits = bounds(index), _digits(index)
     if limits is None:
         return None
-    if never_negative(limits[0]) or never_negative(-limits[1], True):
-        return not never_negative(limits[0])
+    if never_negative(limits[0]):
+        return False
+    if always_positive(-limits[1]):
+        return True
     if digits is None:
         return None
     if not digits:
@@ -135,7 +134,7 @@ def is_negative(index: Poly) -> bool | None:
     if not never_negative(stride):
         return None if (mirrored := is_negative(-index - 1)) is None else not mirrored
     low, high = bounds(index - variable.poly * stride) or (ZERO, stride)
-    if not never_negative(stride - (high - low), True):
+    if not always_positive(stride - (high - low)):
         return None
     doubts = []
     for edge in (high, low):
@@ -145,7 +144,7 @@ def is_negative(index: Poly) -> bool | None:
             margins = [point - 1, variable.args[0] - point - 1]
             if all(map(never_negative, margins)):
                 raise Split(variable, point)
-            if not any(never_negative(-margin, True) for margin in margins):
+            if not any(always_positive(-margin) for margin in margins):
                 doubts += [margin for margin in margins if not never_negative(margin)]
     if doubts:
         raise UndecidedSize(to_size(doubts[0]))
@@ -164,10 +163,10 @@ def divide(index: Poly, divisor: Poly) -> tuple[Poly, Poly]:
     remainder = index - whole * divisor
     digits = _digits(remainder)
     limits = bounds(remainder)
-    if limits and never_negative(limits[0]) and never_negative(divisor - limits[1], True):
+    if limits and never_negative(limits[0]) and always_positive(divisor - limits[1]):
         return whole, remainder
     for variable, stride in digits or ():
-        width, rest = _divided(divisor, stride if never_negative(stride) else -stride)
+        width, rest = _divided(divisor, _length(stride))
         tiles = None if rest else _floor(variable.args[0], width)
         if tiles is not None and never_negative(tiles - 1) and variable.args[0] != width:
             covered = tiles * width
@@ -176,7 +175,7 @@ def divide(index: Poly, divisor: Poly) -> tuple[Poly, Poly]:
             if never_negative(variable.args[0] - covered - 1):
                 raise Split(variable, covered)
     if digits is not None and divisor.is_constant and divisor.offset <= _MAX_RESIDUES:
-        start = remainder - total(variable.poly * stride for variable, stride in digits)
+        start = remainder - _variable_part(digits)
         for size in (start, *(variable.args[0] for variable, stride in digits if stride == ONE)):
             if _floor(size, divisor) is None:
                 raise UndecidedSize(to_size(size), int(divisor.offset))
@@ -198,15 +197,15 @@ def align(index: Poly, pattern: Poly) -> None:
     if digits is None or not all(never_negative(stride) for _, stride in digits):
         return
     reach = [(variable.args[0] - 1) * stride for variable, stride in digits]
-    start = pattern - total(variable.poly * stride for variable, stride in digits)
+    start = pattern - _variable_part(digits)
     for level, (variable, stride) in enumerate(digits):
         tile = _floor(start, stride)
         inset = ZERO if tile is None else start - tile * stride
-        if not never_negative(stride - inset - total(reach[level + 1 :]), True):
+        if not always_positive(stride - inset - total(reach[level + 1 :])):
             inset = ZERO  # the pattern's tiles straddle multiples of the stride
         index, start = index - (start - inset), inset
         if is_negative(index) is not False or not is_negative(index - variable.args[0] * stride):
             return
         index = divide(index, stride)[1]
     if is_negative(index - start) is False:
-        is_negative(index - start - 1)
+        is_negative(index - start - 1)  # asked only for the Split that it may raise

@@ -14,11 +14,10 @@ from coda_algebra.proofs.algebra.terms import (
     Monomial,
     Poly,
     Rational,
-    memoized,
     product,
     total,
-    workspace,
 )
+from coda_algebra.proofs.algebra.workspace import memoized, workspace
 from coda_algebra.proofs.signs import Sign
 
 _ALWAYS_POSITIVE = ("size", "constant", "exp", "sigmoid")
@@ -26,7 +25,7 @@ _SIGN_OF_ARGUMENT = ("base", "sum", "max", "tanh", "erf")
 
 
 def sign_of_atom(factor: Atom) -> Sign:
-    return _evident_sign(factor) & factor.known or factor.known
+    return (_evident_sign(factor) & factor.known) or factor.known
 
 
 @memoized
@@ -58,9 +57,9 @@ def sign_of(poly: Poly) -> Sign:
     if len(result) > 1 and (limits := bounds(poly)):
         low, high = limits
         if never_negative(low):
-            result &= signs.POSITIVE if never_negative(low, True) else signs.NONNEGATIVE
+            result &= signs.POSITIVE if always_positive(low) else signs.NONNEGATIVE
         if never_negative(-high):
-            result &= signs.NEGATIVE if never_negative(-high, True) else signs.NONPOSITIVE
+            result &= signs.NEGATIVE if always_positive(-high) else signs.NONPOSITIVE
     return result
 
 
@@ -85,14 +84,23 @@ def is_whole(factor: Atom) -> bool:
 
 
 @memoized
-def never_negative(size: Poly, strictly: bool = False) -> bool:
-    """Whether a polynomial in the sizes is >= 0 (or > 0) at all sizes."""
+def _from_least_size(size: Poly) -> Poly:
+    """The polynomial in how far each size lies above the least, which may be anything >= 0."""
     least = workspace().least_size
-    shifted = total(
+    return total(
         product((symbol.poly + least) ** int(power) for symbol, power in factors) * coefficient
         for factors, coefficient in size.terms.items()
     )
-    return all(c > 0 for c in shifted.terms.values()) and (shifted.offset > 0 or not strictly)
+
+
+def never_negative(size: Poly) -> bool:
+    """Whether a polynomial in the sizes is evidently >= 0 at all sizes."""
+    return all(coefficient > 0 for coefficient in _from_least_size(size).terms.values())
+
+
+def always_positive(size: Poly) -> bool:
+    """Whether it is evidently > 0."""
+    return never_negative(size) and _from_least_size(size).offset > 0
 
 
 def largest_value(factor: Atom) -> Poly | None:

@@ -11,11 +11,14 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
+import z3
+
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.binders import opened, renamed
 from coda_algebra.proofs.algebra.factoring import value_of
 from coda_algebra.proofs.algebra.ranges import is_whole, largest_value, sign_of, sign_of_atom
-from coda_algebra.proofs.algebra.terms import ZERO, Atom, Poly, Rational, check_time, workspace
+from coda_algebra.proofs.algebra.terms import ZERO, Atom, Poly, Rational
+from coda_algebra.proofs.algebra.workspace import check_time, workspace
 
 Assumptions = tuple[tuple[Atom, bool], ...]
 
@@ -26,7 +29,7 @@ _MAX_DESCRIBED = 60
 _MAX_INSTANCES = 4
 
 
-def bounded_solver(z3: Any, seconds: float) -> Any:
+def bounded_solver(seconds: float) -> z3.Solver:
     """A solver that stops after `seconds`."""
     solver = z3.Solver()
     solver.set("timeout", max(1, int(1000 * seconds)))
@@ -38,12 +41,10 @@ def implies_zero(given: Assumptions, poly: Poly) -> bool:
     tests = [(test, holds) for test, holds in given if test.kind != "element"]
     if not tests:
         return False
-    import z3
-
     check_time()
-    solver = bounded_solver(z3, min(MAX_SECONDS, workspace().deadline - time.monotonic()))
+    solver = bounded_solver(min(MAX_SECONDS, workspace().deadline - time.monotonic()))
     variables = poly.free.union(*(test.free for test, _ in tests))
-    encode = _Encoder(z3, solver, sorted(variables, key=lambda variable: variable.key))
+    encode = _Encoder(solver, sorted(variables, key=lambda variable: variable.key))
     encode.name_winners(poly.parts.union(*(test.parts for test, _ in tests)))
     solver.add(*(encode.power(test, 1) == int(holds) for test, holds in tests))
     solver.add(*encode.definedness(poly))
@@ -53,12 +54,11 @@ def implies_zero(given: Assumptions, poly: Poly) -> bool:
 
 
 class _Encoder:
-    def __init__(self, z3: Any, solver: Any, variables: list[Atom]) -> None:
-        self.z3, self.solver, self.variables = z3, solver, variables
+    def __init__(self, solver: z3.Solver, variables: list[Atom]) -> None:
+        self.solver, self.variables = solver, variables
         self.unknowns: dict[tuple[Atom, Rational], Any] = {}
 
     def poly(self, poly: Poly) -> Any:
-        z3 = self.z3
         terms = (
             z3.Product(z3.RealVal(str(coefficient)), *(self.power(a, e) for a, e in factors))
             for factors, coefficient in poly.terms.items()
@@ -86,22 +86,22 @@ class _Encoder:
 
     def power(self, factor: Atom, exponent: Rational) -> Any:
         if isinstance(exponent, int) and 1 < exponent <= _MAX_DEGREE:
-            return self.z3.Product(*[self.power(factor, 1)] * exponent)
+            return z3.Product(*[self.power(factor, 1)] * exponent)
         if (factor, exponent) not in self.unknowns:
             name = f"a{factor.serial}^{exponent}"
             whole = exponent == 1 and is_whole(factor) and not factor.is_indicator
-            value = self.z3.ToReal(self.z3.Int(name)) if whole else self.z3.Real(name)
+            value = z3.ToReal(z3.Int(name)) if whole else z3.Real(name)
             self.unknowns[factor, exponent] = value
             by_sign = {-1: value < 0, 0: value == 0, 1: value > 0}
             possible = sorted(signs.raised(sign_of_atom(factor), exponent))
-            self.solver.add(self.z3.Or(*(by_sign[sign] for sign in possible)))
+            self.solver.add(z3.Or(*(by_sign[sign] for sign in possible)))
             if len(self.unknowns) <= _MAX_DESCRIBED:
                 self.solver.add(*self._facts(factor, exponent, value))
         return self.unknowns[factor, exponent]
 
     def _facts(self, factor: Atom, exponent: Rational, value: Any) -> Iterator[Any]:
         """What is certain of one power of an atom."""
-        z3, kind = self.z3, factor.kind
+        kind = factor.kind
         if exponent != 1:
             if exponent in (-1, Fraction(1, 2)):
                 inner = self.poly(value_of(factor))

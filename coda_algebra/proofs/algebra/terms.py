@@ -2,79 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import time
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeVar
 
 from coda_algebra.proofs import signs
+from coda_algebra.proofs.algebra.workspace import GaveUp, check_time, workspace
 from coda_algebra.proofs.signs import Sign
 
 Rational = int | Fraction
 Monomial = tuple[tuple["Atom", Rational], ...]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_TERMS = 200_000
-
-
-class GaveUp(Exception):
-    """The proof passed a limit of time or size."""
-
-
-class Undefined(Exception):
-    """A term is undefined everywhere, as 1/0 is."""
-
-
-@dataclass
-class Workspace:
-    """The atoms and memo tables of one attempt at a proof."""
-
-    deadline: float = math.inf
-    effort: int = 0
-    """0 keeps activations, clamps and maxima whole. 1 writes activations in exp, clamps as
-    cases, and moves cases out of functions. 2 also writes maxima as cases, and factors."""
-    least_size: int = 1
-    """What every size symbol is at least. Proofs are for 1."""
-    atoms: dict[Hashable, Atom] = field(default_factory=dict)
-    memo: dict[Hashable, Any] = field(default_factory=dict)
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[Workspace]:
-        token = _WORKSPACE.set(self)
-        try:
-            yield self
-        finally:
-            _WORKSPACE.reset(token)
-
-
-_WORKSPACE: ContextVar[Workspace] = ContextVar("workspace")
-workspace = _WORKSPACE.get
-
-
-def check_time(deadline: float | None = None) -> None:
-    """Give up past a deadline, by default the workspace's."""
-    if time.monotonic() > (workspace().deadline if deadline is None else deadline):
-        raise GaveUp("the time limit was reached")
-
-
-def memoized(function: Function) -> Function:
-    """Remember results for as long as the workspace lives."""
-
-    @functools.wraps(function)
-    def remembering(*args: Hashable) -> Any:
-        memo, key = workspace().memo, (function, *args)
-        if key not in memo:
-            check_time()
-            memo[key] = function(*args)
-        return memo[key]
-
-    return remembering  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -112,19 +54,21 @@ class Atom:
         free = frozenset().union(*(child.free for child in children)).difference(bound)
         self.free: frozenset[Atom] = frozenset([self]) if kind == "variable" else free
         self.height: int = max((child.height for child in children), default=0) + bool(bound)
-        depth = max((child.key[0] for child in children), default=0) + 1
+        """How many binders nest in it."""
+        self.depth: int = max((child.depth for child in children), default=0) + 1
         name = zlib.crc32(f"{kind} {label}".encode())
         anonymous = 0 if kind == "variable" else name
         self.skeleton: int = hash((anonymous, len(bound), *(arg.skeleton for arg in args)))
         """A hash that ignores what the variables are called."""
         self.key: tuple[int, int, int] = (
-            depth,
+            self.depth,
             self.skeleton,
             hash((name, *(arg.key for arg in args))),
         )
         """A total order that is the same on every run."""
         self.is_indicator = kind in ("above", "zero") or getattr(label, "boolean", False)
         self.has_relations = self.is_indicator or kind in ("base", "cos")
+        """Whether `monomial` may have to rewrite a power of it."""
         self.poly = Poly({((self, 1),): 1})
 
     @property
@@ -143,7 +87,8 @@ def atom(kind: str, *args: Poly, label: Hashable = None, bound: tuple[Atom, ...]
     atoms, key = workspace().atoms, (kind, label, args, bound)
     if key not in atoms:
         atoms[key] = Atom(kind, label, args, bound)
-    return atoms[key]
+    interned: Atom = atoms[key]
+    return interned
 
 
 def tidy(number: Rational) -> Rational:
@@ -195,6 +140,11 @@ class Poly:
     def lead(self) -> Monomial:
         """The largest monomial, in an order that multiplication preserves."""
         return max(self.terms, key=order)
+
+    @property
+    def leading_sign(self) -> int:
+        """The sign of the largest monomial's coefficient, which tells `p` from `-p`."""
+        return 1 if self.terms[self.lead] > 0 else -1
 
     @functools.cached_property
     def variable_part(self) -> Poly:
@@ -283,7 +233,11 @@ def inverse_of(factors: Iterable[tuple[Atom, Rational]]) -> list[tuple[Atom, Rat
 
 
 def monomial(factors: Iterable[tuple[Atom, Rational]]) -> Poly:
-    """The product of powers of atoms, with the relations between atoms applied."""
+    """The product of powers of atoms, with the relations between atoms applied.
+
+    An indicator is its own square, and of two tests of one polynomial the stricter stays.
+    `cos**2` is `1 - sin**2`. The whole part of a base's exponent is multiplied out.
+    """
     powers: dict[Atom, Rational] = {}
     for factor, exponent in factors:
         powers[factor] = tidy(powers[factor] + exponent if factor in powers else exponent)

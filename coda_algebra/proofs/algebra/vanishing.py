@@ -13,18 +13,14 @@ from coda_algebra.proofs.algebra.factoring import common_powers, reduced, times_
 from coda_algebra.proofs.algebra.functions import power
 from coda_algebra.proofs.algebra.ranges import is_integer, is_whole
 from coda_algebra.proofs.algebra.solver import Assumptions
-from coda_algebra.proofs.algebra.terms import (
-    ONE,
-    ZERO,
-    Atom,
-    Poly,
-    Rational,
-    Undefined,
-    memoized,
-    total,
-)
+from coda_algebra.proofs.algebra.terms import ONE, ZERO, Atom, Poly, Rational, total
+from coda_algebra.proofs.algebra.workspace import Undefined, memoized
+
+Uses = frozenset[tuple[str, int]]
+"""The (tensor, axis) pairs that a variable indexes."""
 
 MAX_DEPTH = 4
+_MAX_SCALES = 3
 _MAX_CANDIDATES = 4
 _MAX_PAIRS = 12
 _MAX_MERGED_ATOMS = 100
@@ -102,8 +98,7 @@ def _solution(equation: Poly) -> dict[Atom, Poly]:
 # ---- Sums ---------------------------------------------------------------------------------------
 
 
-def _uses(variable: Atom, body: Poly) -> frozenset[tuple[str, int]]:
-    """The (tensor, axis) pairs that a variable indexes."""
+def _uses(variable: Atom, body: Poly) -> Uses:
     elements = (part for part in body.parts if part.kind == "element")
     return frozenset(
         (str(e.label), axis)
@@ -143,10 +138,10 @@ def _vanishes_termwise(poly: Poly, given: Assumptions, depth: int) -> bool:
 
 
 def _candidates(
-    terms: list[tuple[Poly, Poly, dict[Atom, frozenset[tuple[str, int]]]]],
-) -> Iterator[tuple[Poly, frozenset[tuple[str, int]]]]:
+    terms: list[tuple[Poly, Poly, dict[Atom, Uses]]],
+) -> Iterator[tuple[Poly, Uses]]:
     """Axes worth gathering: those that a denominator, a function or a case depends on."""
-    scores: dict[tuple[Poly, frozenset[tuple[str, int]]], int] = {}
+    scores: dict[tuple[Poly, Uses], int] = {}
     for _, body, uses in terms:
         for variable, use in uses.items():
             score = sum(variable in a.free and not _is_plain(a) for a in body.atoms)
@@ -192,9 +187,8 @@ def _scales(a: Atom, b: Atom) -> Sequence[Rational]:
     if a.kind != "base":
         return [1]
     first, second = a.args[0].terms, b.args[0].terms
-    return sorted({Fraction(1), *(Fraction(second[m]) / first[m] for m in first if m in second)})[
-        :3
-    ]
+    ratios = {Fraction(second[m]) / first[m] for m in first if m in second}
+    return sorted({Fraction(1), *ratios})[:_MAX_SCALES]
 
 
 def _equal_arguments(a: Atom, b: Atom, scale: Rational, given: Assumptions, depth: int) -> bool:

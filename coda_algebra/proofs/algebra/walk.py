@@ -7,6 +7,7 @@ depth of a graph never reaches Python's stack.
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
 from typing import Any
@@ -19,18 +20,8 @@ from coda_algebra.ir.shape_rules import with_size
 from coda_algebra.proofs.algebra import indices
 from coda_algebra.proofs.algebra.functions import FUNCTIONS, log, power
 from coda_algebra.proofs.algebra.indices import Region, Split
-from coda_algebra.proofs.algebra.terms import (
-    ONE,
-    ZERO,
-    GaveUp,
-    Poly,
-    atom,
-    check_time,
-    constant,
-    memoized,
-    product,
-    total,
-)
+from coda_algebra.proofs.algebra.terms import ONE, ZERO, Atom, Poly, atom, constant, product, total
+from coda_algebra.proofs.algebra.workspace import GaveUp, check_time, memoized
 
 Index = tuple[Poly, ...]
 Steps = Generator[tuple[Node, Index], Any, Any]
@@ -68,6 +59,7 @@ class Walk(abc.ABC):
         self.memo: dict[tuple[Node, Index], Any] = {}
 
     def run(self, steps: Steps) -> Any:
+        """Answer each request of a rule. A Split is passed up to the rules that are waiting."""
         stack: list[tuple[Any, Steps]] = [(None, steps)]
         value: Any = None
         error: Split | None = None
@@ -93,7 +85,7 @@ class Walk(abc.ABC):
         self, shape: Sequence[ir.Size], context: Index, body: Callable[[Index], Steps]
     ) -> Steps:
         """Evaluate `body` on all indices of `shape`, split into as few regions as it needs."""
-        taken = [variable for index in context for variable in index.free]
+        taken = variables_of(context)
         pending = [] if 0 in shape else [Region.whole(map(from_sympy, shape), taken)]
         pieces: Pieces = []
         while pending:
@@ -173,7 +165,12 @@ class Walk(abc.ABC):
 
     @abc.abstractmethod
     def _element(self, node: Node, index: Index) -> Steps:
-        """The rule for any node."""
+        """The rule for any node. That for a layout op is the method named after it."""
+
+
+def variables_of(index: Index) -> frozenset[Atom]:
+    """The free variables of an index."""
+    return frozenset().union(*(position.free for position in index))
 
 
 def broadcast_index(index: Index, shape: ir.Shape) -> Index:
@@ -183,14 +180,14 @@ def broadcast_index(index: Index, shape: ir.Shape) -> Index:
 
 def _matching_axes(a: ir.Shape, b: ir.Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements in two shapes, leaving out size 1."""
-    rest = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (a, b)]
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (a, b))
     groups = []
-    while rest[0]:
-        prefixes = {
-            ir.product(b[axis] for axis in rest[1][:n]): n for n in range(len(rest[1]), 0, -1)
-        }
-        totals = [ir.product(a[axis] for axis in rest[0][: n + 1]) for n in range(len(rest[0]))]
-        m, n = next((m, prefixes[size]) for m, size in enumerate(totals, 1) if size in prefixes)
-        groups.append((rest[0][:m], rest[1][:n]))
-        rest = [rest[0][m:], rest[1][n:]]
+    while left:
+        m, n = next(
+            (m, n)
+            for m, n in itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
+            if ir.product(a[axis] for axis in left[:m]) == ir.product(b[axis] for axis in right[:n])
+        )
+        groups.append((left[:m], right[:n]))
+        left, right = left[m:], right[n:]
     return groups
