@@ -21,6 +21,7 @@ from coda_algebra.ir.constants import Value
 from coda_algebra.ir.sizes import always_at_most
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.workspace import GaveUp
+from coda_algebra.proofs.infinities import COMPARISONS, has_infinity
 from coda_algebra.proofs.signs import Sign
 from coda_algebra.proofs.specs import Domain
 
@@ -71,6 +72,22 @@ def required_sign(node: Node) -> Sign:
 def unproven(nodes: Iterable[Node], sign: Mapping[Node, Sign]) -> list[Node]:
     """The nodes whose operand is not known to lie in their domain."""
     return [node for node in nodes if node.inputs and sign[node.inputs[0]] - required_sign(node)]
+
+
+def refuse_tests_for_non_reals(order: Sequence[Node], sign: Mapping[Node, Sign]) -> None:
+    """Give up if a value that may be undefined is tested for NaN or infinity.
+
+    The program then has a result just where the conditions say that it has none.
+    """
+    doubtful = set(unproven(order, sign))
+    for node in order:
+        if doubtful.isdisjoint(node.inputs):
+            continue
+        doubtful.add(node)
+        if node.op in COMPARISONS and (
+            node.inputs[0] is node.inputs[1] or has_infinity(node.inputs)
+        ):
+            raise GaveUp(f"{ir.formula(node)} tests for a value that is not a real number")
 
 
 def infer_signs(order: Iterable[Node], domains: Mapping[str, Domain]) -> dict[Node, Sign]:
@@ -136,7 +153,7 @@ def _sign(node: Node, operands: list[Sign], sign: Mapping[Node, Sign]) -> Sign:
 def _branch_sign(node: Node, taken: bool, sign: Mapping[Node, Sign]) -> Sign:
     """The sign of one branch of a `where`, given that a comparison of it chose that branch."""
     test, branch = node.inputs[0], node.inputs[1 if taken else 2]
-    if test.op not in ("lt", "le", "eq", "ne") or branch not in test.inputs:
+    if test.op not in COMPARISONS or branch not in test.inputs:
         return sign[branch]
     gap = {"lt": signs.NEGATIVE, "le": signs.NONPOSITIVE, "eq": signs.ZERO, "ne": signs.NONZERO}
     first_minus_second = gap[test.op] if taken else signs.ANY - gap[test.op]
@@ -194,8 +211,6 @@ def prepare(roots: Sequence[Node], domains: Mapping[str, Domain]) -> Prepared:
                 operands[0] = _into_domain(operands[0], required)
             elif not sign[operands[0]] & required:
                 raise GaveUp(f"{ir.formula(node)} is not defined for any input")
-        if conditions and node.op == "ne" and len(set(node.inputs)) == 1:
-            raise GaveUp("the program tests for NaN, which is not a real number")
         new[node] = ir.rebuild(node, operands)
         _extend(sign, ir.topological([new[node]], sign), domains)
         if (doubtful and node not in guarded) or not partial.isdisjoint(operands):

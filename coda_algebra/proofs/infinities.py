@@ -14,7 +14,7 @@ from coda_algebra.proofs import signs
 from coda_algebra.proofs.algebra.workspace import GaveUp
 
 _LIMITS = {"exp": {-1: 0}, "sigmoid": {-1: 0, 1: 1}, "tanh": {-1: -1, 1: 1}}
-_COMPARISONS = ("lt", "le", "eq", "ne")
+COMPARISONS = ("lt", "le", "eq", "ne")
 
 
 class Extended(NamedTuple):
@@ -95,7 +95,7 @@ def _extended(node: Node, operands: list[Extended], sign: Mapping[Node, signs.Si
     plain = [x for x, operand in zip(node.inputs, operands, strict=True) if not operand.direction]
     if op == "mul" and plain and sign[plain[0]] in (signs.POSITIVE, signs.NEGATIVE):
         return Extended(value, either, direction * min(sign[plain[0]]))
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         ranks = [x.mask * x.direction for x in operands]
         return Extended(ir.where(either, ir.rebuild(node, ranks), value), finite, 0)
     raise GaveUp(f"an infinite value reaches {node.op}, where it has no meaning over the reals")

@@ -30,6 +30,7 @@ from coda_algebra.proofs.definedness import (
     infer_signs,
     over_the_reals,
     prepare,
+    refuse_tests_for_non_reals,
 )
 from coda_algebra.proofs.readings import readings_among
 from coda_algebra.proofs.sampling import can_evaluate
@@ -81,8 +82,11 @@ def _prove(
     # Each left is followed by its right.
     roots = [real[node] for pair in zip(lefts, rights, strict=True) for node in pair]
     conditions = []
-    if infinities.has_infinity(order := ir.topological(roots)):
-        finite, maxima = infinities.without_infinities(roots, infer_signs(order, domains))
+    order = ir.topological(roots)
+    sign = infer_signs(order, domains)
+    refuse_tests_for_non_reals(order, sign)
+    if infinities.has_infinity(order):
+        finite, maxima = infinities.without_infinities(roots, sign)
         roots = [value for value, _ in finite] + [mask for _, mask in finite]
         conditions += [f"{derivation.brief(node, names)} is finite" for node in maxima]
     prepared = prepare(roots, domains)

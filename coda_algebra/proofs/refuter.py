@@ -32,7 +32,7 @@ from coda_algebra.proofs.sampling import (
     multiplications,
 )
 from coda_algebra.proofs.scalars import Precise, evaluate_scalars
-from coda_algebra.proofs.specs import Signature
+from coda_algebra.proofs.specs import IGNORE_INDEX, Signature
 from coda_algebra.proofs.verdict import Verdict
 
 Run = Callable[[Sample], Sequence[Tensor]]
@@ -46,7 +46,7 @@ _LARGE_GAP = 1e-5
 _MAX_PRECISE = 30_000
 _MAX_FULL_ELEMENTS = 2**24
 _MAX_FULL_PRODUCTS = 2**30
-_MAX_EDGES = 4
+_MAX_EDGES = 8
 _EXTREME_SAMPLES = 400
 _SIMPLIFIED_ELEMENTS = 40
 _MAX_PRINTED = 64
@@ -143,11 +143,16 @@ class Refuter:
     def _at_mentioned_sizes(self) -> Iterator[Sample]:
         """A constant may be compared with a position or a count, so make each size pass it."""
         constants = witnesses.constants_in(self.nodes)
+        ignorable = any(domain.ignorable for domain in self.signature.domains.values())
+        if ignorable:  # as an index, an ignored label counts from the end of a long enough axis
+            constants.append(IGNORE_INDEX)
         numbers = (abs(c) ** power for c in constants if abs(c) > 1e-9 for power in (1, -1))
         sizes = {round(n) + extra for n in numbers if 2 < n < MAX_ELEMENTS for extra in (1, 2)}
         for size, symbol in itertools.product(sorted({9, *sizes}), self.sampler.symbols):
             if self.fits(chosen := self.sampler.uniform_sizes(1) | {symbol: size}):
                 yield self.sampler.sample(chosen, share=0, last_label=True)
+                if ignorable:
+                    yield self.sampler.sample(chosen, share=1)
 
     def among(self, samples: Iterable[Sample]) -> Verdict | None:
         found = self._first(samples)

@@ -33,8 +33,10 @@ _SOLVER_SECONDS = 0.4
 
 
 def constants_in(nodes: Sequence[Node]) -> list[float]:
-    """The finite numbers that the programs mention."""
-    values = (node.attrs[0] for node in nodes if node.op == "const")
+    """The finite numbers that the programs mention, also in expressions of sizes."""
+    values = [node.attrs[0] for node in nodes if node.op == "const"]
+    in_sizes = (q for v in values if isinstance(v, sympy.Expr) for q in v.atoms(sympy.Rational))
+    values += sorted(Fraction(q.p, q.q) for q in in_sizes)
     numbers = (v for v in values if isinstance(v, Fraction) and abs(v) < 1e300)
     return [float(number) for number in dict.fromkeys(numbers)]
 

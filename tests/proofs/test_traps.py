@@ -153,6 +153,19 @@ FALSE = {
         lambda x: torch.ones_like(x[:, 0]),
         X,
     ),
+    "row that attention zeroes": (
+        lambda q, m: F.scaled_dot_product_attention(
+            q, q, torch.ones_like(q), (q @ q.T * 0).masked_fill(m, -math.inf)
+        ),
+        lambda q, m: torch.ones_like(q),
+        {"q": "N D", "m": "N N; bool"},
+    ),
+    "root that fails at a large size": (
+        lambda x: (x.exp() * (100 - len(x))).sqrt() >= 0,
+        lambda x: x.exp() > 0,
+        X,
+    ),
+    "ignored label as an index": (lambda z, y: z[:, y], lambda z, y: z[:, y.clamp(min=0)], LABELS),
     "row hidden at a large size": (
         lambda x: any_visible(x, torch.ones_like(x).bool().tril(-20)),
         lambda x: torch.ones_like(x[:, 0]),
@@ -172,6 +185,8 @@ UNTRACEABLE = {
         lambda m: m * 1 @ (m.T * 1),
         MASK,
     ),
+    "infinite quotient": (lambda x: (1 / (x * x - 2.25)).isinf(), lambda x: x.exp() < 0, X),
+    "integer power": (lambda z, y: 2**y > 0, lambda z, y: y < y + 1, LABELS),
     "power of any base": (lambda x, y: x**y > 0, lambda x, y: x.exp() > 0, XY),
     "copy at a fixed size": (write_to_a_copy, lambda x: x + 1, {"x": "400 400"}),
     "strides at a fixed size": (lambda x: x * x.T.is_contiguous(), lambda x: x, {"x": "9000 9000"}),

@@ -89,17 +89,20 @@ def _pow(x: Operand, exponent: Operand) -> Node:
         exponent = exponent.attrs[0]
     if not isinstance(exponent, Node) and isinstance(exact(exponent), Fraction):
         return b.pow(x, exponent)
+    if not b.result_dtype(x, exponent).is_floating_point:
+        raise Unsupported("an integer to a power that may be negative")
     base = b.as_node(x)
     if base.op != "const" or not base.attrs[0] > 0:
         raise Unsupported(
             "a power needs a constant exponent or a base that is known to be positive"
         )
-    return power_of_positive(b.cast(base, widened(b.as_node(exponent)).dtype), exponent)
+    return power_of_positive(base, exponent)
 
 
-def power_of_positive(base: Node, exponent: Operand) -> Node:
+def power_of_positive(base: Operand, exponent: Operand) -> Node:
     """`exp(exponent * log(base))`."""
-    return b.exp(mul(exponent, b.log(base)))
+    dtype = torch.promote_types(b.result_dtype(base, exponent), torch.float32)
+    return b.exp(mul(exponent, b.log(b.cast(base, dtype))))
 
 
 @translates("clamp clip")
@@ -246,6 +249,12 @@ for _names, _function in _DIRECT.items():
     translates(_names)(broadcasting(_function))
 
 
+@verifier_only("logit")
+def _logit(x: Node, eps: Any = None) -> Node:
+    x = x if eps is None else clamp(x, eps, 1 - exact(eps))
+    return b.log(x / (1 - x))
+
+
 @verifier_only("celu")
 def _celu(x: Node, alpha: Any = 1.0) -> Node:
     return _elu(x, alpha, 1, 1 / exact(alpha))
@@ -266,7 +275,6 @@ _RARER: dict[str, Callable[..., Any]] = {
     "isposinf": lambda x: b.eq(x, math.inf),
     "isneginf": lambda x: b.eq(x, -math.inf),
     "isinf": lambda x: b.logical_or(b.eq(x, math.inf), b.eq(x, -math.inf)),
-    "logit": lambda x: b.log(x / (1 - x)),
     "atanh": lambda x: b.log((1 + x) / (1 - x)) / 2,
     "asinh": lambda x: b.log(x + c.sqrt(x**2 + 1)),
 }

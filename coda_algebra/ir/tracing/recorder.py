@@ -138,10 +138,14 @@ class Recorder(TorchDispatchMode):
         return tuple(None if node is None else Traced(node) for node in result)
 
     def _is_real_power(self, base: Any, exponent: Any) -> bool:
-        """Whether a tensor that is known to be positive is raised to a tensor's power."""
-        if not (isinstance(base, Node) and isinstance(exponent, Node)) or exponent.op == "const":
+        """Whether a power with a tensor for its exponent is `exp(exponent * log(base))`."""
+        if not isinstance(exponent, Node) or exponent.op == "const":
             return False
-        return build.result_dtype(base, exponent).is_floating_point and self.is_positive(base)
+        # In integers, a negative exponent gives 0.
+        is_exact = build.result_dtype(base, exponent).is_floating_point or self.is_positive(
+            exponent + 1
+        )
+        return is_exact and self.is_positive(build.as_node(base))
 
     def _overwritten(self, func: OpOverload, target: Tensor, value: Node) -> Tensor:
         if func.overloadpacket is torch.ops.aten.detach_:

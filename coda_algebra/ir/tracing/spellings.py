@@ -51,8 +51,11 @@ def _attention(
     if is_causal:
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
         return scores.masked_fill(hidden, -math.inf).softmax(-1) @ value
-    if attn_mask is None or attn_mask.dtype != torch.bool:
-        return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ value
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    if attn_mask.dtype != torch.bool:
+        bias, attn_mask = attn_mask, attn_mask > -math.inf
+        scores = scores + bias.masked_fill(~attn_mask, 0)
     # A row that is hidden altogether gives zeros.
     weights = (scores - scores.amax(-1, keepdim=True).detach()).exp() * attn_mask
     total = weights.sum(-1, keepdim=True)
