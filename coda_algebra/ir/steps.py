@@ -125,6 +125,11 @@ class Guard(NamedTuple):
         top = build.max(self.values, 1)
         return build.where(build.lt(GUARD_MARGIN, top - self.estimate), top, self.estimate)
 
+    @property
+    def parts(self) -> list[Node]:
+        """The nodes between its operands and its result."""
+        return [x for x in topological(self.node.inputs, stop=self) if x not in self and x.inputs]
+
 
 def guarded(node: Node) -> Guard | None:
     """The guard that the node is, if it is one."""

@@ -94,14 +94,16 @@ class Host:
         steps: Sequence[Step | Loop],
         kept: Sequence[Node],
         kernels: Mapping[Step, Lowered] | None = None,
+        copies: Sequence[Node] = (),
     ) -> None:
-        scope, made = self.scope, {x: None for step in unrolled(steps) for x in step.outputs}
+        """`copies` are inputs that the steps may overwrite, like their own temporaries."""
+        scope, made = self.scope, {*copies, *(x for step in unrolled(steps) for x in step.outputs)}
         needed = [{viewed(x, made) for x in kept}]
         for step in reversed(steps[1:]):
             reads = (viewed(x, made) for inner in unrolled([step]) for x in inner.inputs)
             needed.insert(0, needed[0].union(reads))
         for step, later in zip(steps, needed, strict=False):
-            scope.spent = made.keys() - later
+            scope.spent = made - later
             if isinstance(step, Loop):
                 self._loop(step)
             else:
@@ -145,7 +147,9 @@ class Host:
         with code.loop(f"for {turn.first_row} in range(0, {total}, {loop.rows}):"):
             code.add(f"{rows} = min({loop.rows}, {total} - {turn.first_row})")
             scope.values |= {moved[x]: scope.assign(x, chunk) for x, chunk in chunks.items()}
-            self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)], kernels)
+            copies = [moved[x] for x in loop.sliced if skips and x.rank == 2]
+            scope.matrices |= {x: (scope.values[x], (ROWS, x.shape[1])) for x in copies}
+            self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)], kernels, copies)
             self._end_turn()
 
         for name, _ in (scope.matrices[node] for node in loop.stacked if skips):

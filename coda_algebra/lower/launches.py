@@ -90,15 +90,15 @@ def _is_spare(scope: Scope, kernel: Declaration, matrix: Matrix, readers: int = 
 
 def _reusable(scope: Scope, kernel: Declaration, target: Target) -> str | None:
     """A temporary that the target can overwrite: each chunk is read once, just before."""
-    if target.how != "tile" or len(kernel.segments) > 1 or kernel.body.domain != "rows":
+    if target.how != "tile" or kernel.body.domain != "rows":
         return None
-    (segment,) = kernel.segments
     for matrix, name in kernel.buffers.items():
         if not isinstance(matrix, Matrix) or not _is_spare(scope, kernel, matrix, readers=1):
             continue
         both = (name, kernel.buffers[target])
         layouts = {
-            (x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None
+            (i, x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None
+            for i, segment in enumerate(kernel.segments)
             for x in (*segment.reads, *segment.writes)
             if x.buffer in both
         }

@@ -11,10 +11,10 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.build import make
 from coda_algebra.ir.steps import VIEWS, Kind, Step, is_row_statistic, running_max
+from coda_algebra.planner.dependence import Where
 from coda_algebra.planner.placement import Placement, Record, Slot, Target
 from coda_algebra.planner.roles import Role, pieces, why_foreign
 from coda_algebra.planner.storage import Traffic
-from coda_algebra.planner.timing import Where
 from coda_algebra.rules import ROUTINE, reductions
 
 _KINDS: dict[str, Kind] = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from coda_algebra import ir
 from coda_algebra.ir import Node, transposes
 from coda_algebra.ir.steps import rearranged, viewed
+from coda_algebra.lower.tiling import filled
+from coda_algebra.planner.dependence import descendants, since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Note, Notes, Rewriter, widest
 from coda_algebra.planner.forward import broadcasts_last, chains, slices_first
-from coda_algebra.planner.heads import descendants
 from coda_algebra.planner.roles import in_rows
-from coda_algebra.planner.timing import since_last_gemms
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 
 
@@ -103,8 +103,11 @@ def _annotate(notes: Notes, totals: dict[Node, Node], forward: Derivation) -> No
             )
 
 
-def tidy(program: Derivation, count: int) -> Derivation:
-    """Rewrite a forward, its first `count` outputs, together with its backward."""
+def tidy(program: Derivation, count: int, early: int) -> Derivation:
+    """Rewrite a forward, its first `count` outputs, together with its backward.
+
+    The next `early` outputs are gradients that the forward computes.
+    """
     program = program.sweep(lambda _, rebuilt: layout.value_of_detach(rebuilt))
     program = program.sweep(lambda _, rebuilt: row_shift.CANCELLATION(rebuilt))
     program = program.exhaust(lambda _: broadcasts_last)
@@ -112,7 +115,8 @@ def tidy(program: Derivation, count: int) -> Derivation:
     program = program.exhaust(lambda current: _weight_layouts(current, count))
     program = program.exhaust(lambda current: slices_first(current, through_gemms=True))
     program = program.exhaust(chains).exhaust(lambda current: _joined_sums(current, count))
-    return program.sweep(_stacked_gradients(program, count))
+    program = program.sweep(_stacked_gradients(program, count))
+    return program.sweep(_gains_last(program, count + early))
 
 
 def _forward(program: Derivation, count: int) -> set[Node]:
@@ -204,5 +208,29 @@ def _stacked_gradients(program: Derivation, count: int) -> Rewriter:
             if node in pieces and rebuilt is node
             else None
         )
+
+    return rewrite
+
+
+def _gains_last(program: Derivation, count: int) -> Rewriter:
+    """Where the backward reads `x` anyway, it need not have `x * g` saved as well."""
+    forward = _forward(program, count)
+
+    def is_read(x: Node) -> bool:
+        return any(user and user not in forward for user in program.users[x])
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        if node.op != "matmul" or node in forward or node.inputs[0].op != "permute":
+            return None
+        dtype, operand = program.notes[node].dtype, node.inputs[1]
+        fixed = node.rank == 2 and all(isinstance(size, int) for size in node.shape)
+        if not (fixed and dtype and dtype.itemsize == 2 and operand in forward):
+            return None
+
+        def pays(x: Node, **_: Node) -> bool:
+            # With an epilogue, a GEMM that has too few tiles can no longer split its depth.
+            return is_read(x) and program.notes[x].dtype == dtype and filled(*node.shape) > 0.85
+
+        return row_scale.COLUMN_SCALE(rebuilt, pays)
 
     return rewrite

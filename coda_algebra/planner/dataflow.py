@@ -10,6 +10,7 @@ from coda_algebra.ir.steps import (
     Loop,
     Pass,
     Step,
+    guarded,
     is_column_statistic,
     is_row_statistic,
     running_max,
@@ -82,7 +83,8 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
     pairs = {x: running_max(x) for x in step.partials}
     waiting = {x for x in body if is_column_statistic(x) or (products and is_row_statistic(x))}
     for output in step.outputs:
-        needed = set(ir.topological(output.inputs, stop=step.inputs)) & waiting
+        operands = guarded(output) if output in step.guards else output.inputs
+        needed = set(ir.topological(operands or (), stop=[*step.inputs, *step.guards])) & waiting
         if needed - {pairs.get(output)}:
             yield "uses a reduction before all of its tiles are done"
 

@@ -8,9 +8,9 @@ from collections.abc import Container
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import is_row_statistic, viewed
+from coda_algebra.planner.dependence import Levels, has_many_tokens, since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.heads import find_heads, widens
-from coda_algebra.planner.timing import Levels, has_many_tokens, since_last_gemms
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import VIEWS, is_column_statistic, is_row_statistic
+from coda_algebra.ir.steps import VIEWS
+from coda_algebra.planner.dependence import descendants, has_many_tokens, wide_values
 from coda_algebra.planner.derivation import Derivation, Notes
 from coda_algebra.planner.roles import Role, in_rows, role_of
-from coda_algebra.planner.timing import has_many_tokens
 from coda_algebra.rules.layout import is_column_range
 
 AGAIN = ("again",)
@@ -26,24 +26,6 @@ def widens(product: Node) -> bool:
         and isinstance(inner, int)
         and product.shape[1] > inner
     )
-
-
-def descendants(sources: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
-    """The sources, and those of the (ordered) nodes that are computed from any of them."""
-    found = set(sources)
-    for node in nodes:
-        if not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
-
-
-def wide_values(heads: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
-    """The heads, and what is made of them with no reduction or product in between."""
-    return descendants(heads, (node for node in nodes if not _narrows(node)))
-
-
-def _narrows(node: Node) -> bool:
-    return node.op in ("matmul", "gather") or is_row_statistic(node) or is_column_statistic(node)
 
 
 def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:

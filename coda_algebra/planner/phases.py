@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.planner.heads import descendants, wide_values
+from coda_algebra.planner.dependence import descendants, wide_values
 from coda_algebra.planner.placement import Target
 from coda_algebra.planner.roles import Role, Roles
 from coda_algebra.rules.matching import is_row_vector
@@ -22,7 +22,10 @@ class Phase(enum.Enum):
 class Phases:
     """The loop holds the heads' wide values, their users, and whatever lies between those."""
 
-    def __init__(self, nodes: Sequence[Node], looped: Collection[Node], roles: Roles) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], looped: Collection[Node], roles: Roles, results: set[Node]
+    ) -> None:
+        """`results` leave the loop in place of the products that they are made from."""
         self.nodes, self.roles = nodes, roles
         self.heads = [node for node in nodes if node in looped]
         self.wide = wide_values(self.heads, nodes)
@@ -31,12 +34,15 @@ class Phases:
         products = dict(self._products())
         self.totals = {node for node, over_rows in products.items() if over_rows}
         self.totals.update(x for x in self.body if roles.role[x] is Role.COLUMN_STATISTIC)
+        finished = [node for node in nodes if node in results]
+        unfinished = self._needed_for(finished)
         self.leaving = [
             *(
-                Target(x, roles.working if products[x] else roles.operand_dtype(x))
-                for x in products
+                Target(x, roles.working if over_rows else roles.operand_dtype(x))
+                for x, over_rows in products.items()
+                if x not in unfinished
             ),
-            *(Target(x, roles.precision[x]) for x in self._losses()),
+            *(Target(x, roles.precision[x]) for x in (*finished, *self._losses())),
         ]
         """What the loop hands on as it is, with no further op fused into it."""
         self.body |= self._needed_for([target.node for target in self.leaving])

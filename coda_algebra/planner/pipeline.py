@@ -6,13 +6,14 @@ import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Pass, Step
-from coda_algebra.planner import backward, choices, dataflow, forward, heads
+from coda_algebra.planner import backward, choices, dataflow, estimates, forward, heads
 from coda_algebra.planner.costs import elements
 from coda_algebra.planner.derivation import Derivation, Note, over_the_reals
 from coda_algebra.planner.options import Options
@@ -65,14 +66,10 @@ def fused(region: Region, options: Options) -> Schedule:
 
 def _scheduled(region: Region, program: Derivation, options: Options) -> Schedule:
     """Rewrite the forward, derive the backward, and assign the ops of both to steps."""
-    graph, half = region.graph, torch.float16 in _dtypes(region)
+    graph = region.graph
     program, picked = forward.picks(forward.reparameterize(program))
-
     cotangents = _cotangents(region, program)
-    request = _with_pivot(_request(region, program, cotangents), program, half)
-    joint, early, reached = backward.differentiate(replace(program, stages=()), request)
-    joint = backward.tidy(joint, len(graph.outputs))
-    history = History(program.stages, request, joint.stages)
+    joint, early, reached, history = _differentiated(region, program, cotangents)
 
     joint, looped = _looped(joint, region, list(cotangents), bool(early), options)
     receivers = tuple(_wanted(region)[i] for i in reached)
@@ -87,6 +84,33 @@ def _scheduled(region: Region, program: Derivation, options: Options) -> Schedul
     passes = schedule(joint, signature, looped, region.example_sizes, options)
     seeded, checks = tuple(cotangents) if receivers else (), tuple(IndexCheck(*x) for x in picked)
     return Schedule(region, *passes, seeded, receivers, checks, options, history)
+
+
+class _Joint(NamedTuple):
+    """A forward with its gradients, as `backward.differentiate` gives it, and how it came to be."""
+
+    program: Derivation
+    early: int
+    reached: list[int]
+    history: History
+
+
+def _differentiated(region: Region, program: Derivation, cotangents: Mapping[int, Node]) -> _Joint:
+    """With an estimated shift, if that spares a head the pass over its logits."""
+    half, count = torch.float16 in _dtypes(region), len(program.outputs)
+
+    def derive(start: Derivation) -> _Joint:
+        request = _with_pivot(_request(region, start, cotangents), start, half)
+        joint, early, reached = backward.differentiate(replace(start, stages=()), request)
+        joint = backward.tidy(joint, count, early)
+        return _Joint(joint, early, reached, History(start.stages, request, joint.stages))
+
+    found = heads.find_heads(program.outputs, [program.outputs[i] for i in cotangents])
+    if estimated := estimates.with_estimate(program, found):
+        joint, early, reached, history = derive(estimated)
+        if early and (shorter := estimates.without_gradient_pass(joint)):
+            return _Joint(shorter, early, reached, history._replace(joint=shorter.stages))
+    return derive(program)
 
 
 def unfused(region: Region, reason: str) -> Schedule:

@@ -11,8 +11,8 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.planner.dependence import Where
 from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows, pieces
-from coda_algebra.planner.timing import Where
 from coda_algebra.rules.matching import is_row_vector, width
 
 Work = Literal["gemm", "torch", "rows", "per row", "per column"]
@@ -129,7 +129,9 @@ class Placement:
         for group, lacks in zip(ready, lacking, strict=True):
             if not lacks:
                 return group
-        others = [self._work(target) for target in self._pending if self._can_start(target)]
+        startable = filter(self._can_start, self._pending)
+        # A pass that rounds a loop's total goes first, since that frees the most memory.
+        others = [*map(self._work, sorted(startable, key=self._is_of_tokens))]
         for name in ("torch", "rows", "per row"):
             if work := next((work for work in others if work[0] == name), None):
                 return work
@@ -142,6 +144,10 @@ class Placement:
         if not others:
             raise RuntimeError(f"no step can store any of {[t.node for t in self._pending]}")
         return others[0]
+
+    def _is_of_tokens(self, target: Target) -> bool:
+        totals = self.roles.kept & self.roles.needs[target.node].far
+        return not any(x.op == "matmul" and x.inputs[0].op == "permute" for x in totals)
 
     def _is_stored(self, target: Target) -> bool:
         whole = self.inside.get(target, (target, 0))[0]

@@ -18,8 +18,9 @@ from coda_algebra.ir.steps import (
     running_max,
     viewed,
 )
+from coda_algebra.planner import estimates
+from coda_algebra.planner.dependence import has_many_tokens
 from coda_algebra.planner.derivation import Derivation, widest
-from coda_algebra.planner.timing import has_many_tokens
 from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules.matching import is_row_vector, width
 from coda_algebra.rules.row_form import is_constant
@@ -29,9 +30,10 @@ class Role(enum.Enum):
     INPUT = enum.auto()
     LOCAL = enum.auto()  # a tile of it needs only the same tile of its operands
     ACCUMULATOR = enum.auto()  # a product, or a sum of products
-    TERM = enum.auto()  # part of such a sum
+    TERM = enum.auto()  # part of such a sum, or of a guard
     ROW_STATISTIC = enum.auto()
     COLUMN_STATISTIC = enum.auto()
+    GUARD = enum.auto()  # an estimated maximum, which the GEMM that checks it can already use
     VIEW = enum.auto()  # free, but only of a value in memory
     JOIN = enum.auto()  # wide pieces side by side, which exist together only in memory
     FOREIGN = enum.auto()  # left to PyTorch
@@ -154,9 +156,12 @@ class Roles:
 
     def __init__(self, program: Derivation, working: torch.dtype, kept: set[Node]) -> None:
         self.notes, self.working = program.notes, working
+        self.guards = guards = estimates.guards(program)
         compared = _compared_with_maxima(program.nodes)
         foreign = {viewed(x) for x, top in compared if role_of(top) is Role.FOREIGN}
         self.kept = kept | {x for x in foreign if role_of(x) is Role.LOCAL and x.inputs}
+        self.patched, self.rescaled = estimates.patched(program), estimates.rescaled(program)
+        self.kept |= {x.estimate for x in guards.values()} | {x.inputs[1] for x in self.patched}
         # Recomputing these could change their last bit, and then none would equal its maximum.
         self.exact = {_unsigned(x) for x, top in compared if role_of(top) is Role.ROW_STATISTIC}
         self.regrouped: set[Node] = set()  # its chain of local ops moves columns
@@ -172,8 +177,10 @@ class Roles:
         }
         # Beside 16-bit GEMMs, wider ones must not attract epilogues: no kernel could run them.
         self.slow = {x for x, size in sizes.items() if size > 2 and 2 in sizes.values()}
+        known = dict.fromkeys(self.slow, Role.FOREIGN) | dict.fromkeys(guards, Role.GUARD)
+        known |= {part: Role.TERM for guard in guards.values() for part in guard.parts}
         for node in program.nodes:
-            self.role[node] = Role.FOREIGN if node in self.slow else role_of(node)
+            self.role[node] = known.get(node) or role_of(node)
             if self._adds_products(node, program):
                 self.role |= {node: Role.ACCUMULATOR} | dict.fromkeys(node.inputs, Role.TERM)
             if node.op != "input" and self.generated.issuperset(node.inputs):
@@ -211,6 +218,8 @@ class Roles:
 
     def operands(self, node: Node) -> tuple[Node, ...]:
         """The operands that a kernel computing the node needs values of."""
+        if node in self.guards:
+            return self.guards[node]
         counts_columns = node.op == "reshape" and node.inputs[0].op == "iota"
         return () if counts_columns and self.role[node] is Role.LOCAL else node.inputs
 
@@ -280,16 +289,19 @@ class Roles:
                 continue
             if self.role[x] is Role.VIEW:
                 far.update(self.needs[x].far)
-            elif self.is_read(x) or self.role[x] in STATISTICS or foreign:
+            elif self.is_read(x) or self.role[x] in (*STATISTICS, Role.GUARD) or foreign:
                 far.add(x)
             else:
                 (far if self._spreads(x, node) else near).update(self.needs[x].near)
                 far.update(self.needs[x].far)
+        if not is_row_vector(node):  # a tile starts from the estimate
+            far = {self.guards[x].estimate if x in self.guards else x for x in far}
         return Needs(frozenset(near), frozenset(far))
 
     def _spreads(self, x: Node, node: Node) -> bool:
         """Whether the node repeats its operand into tiles other than the operand's own."""
-        if not (node.op == "expand" or ir.is_elementwise(node.op)) or x.shape == node.shape:
+        repeats = node.op == "expand" or (ir.is_elementwise(node.op) and node not in self.guards)
+        if not repeats or x.shape == node.shape:
             return False
         first = next(axis for axis, size in enumerate(x.shape) if size != node.shape[axis])
         return not (first and x in self.per_group and _group(node, first) <= MAX_GROUP)
@@ -299,7 +311,7 @@ class Roles:
         role, noted = self.role[node], self.notes[node].dtype
         if not node.dtype.is_floating_point:
             return node.dtype
-        if role is Role.INPUT:
+        if role is Role.INPUT or node.op == "detach":
             return noted or self.working
         selects = node.op in VIEWS or (node.op == "max" and role is Role.FOREIGN)
         if selects and not is_constant(node.inputs[0]):

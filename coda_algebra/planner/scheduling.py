@@ -11,8 +11,11 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
 from coda_algebra.ir.steps import Loop, Pass, Step, running_max, viewed
+from coda_algebra.lower.device.operands import BAND
+from coda_algebra.lower.tiling import filled
 from coda_algebra.planner import targets
 from coda_algebra.planner.assembly import Assembly
+from coda_algebra.planner.dependence import descendants
 from coda_algebra.planner.derivation import Derivation
 from coda_algebra.planner.loops import as_loop, skipping_dead_rows
 from coda_algebra.planner.options import Options
@@ -25,7 +28,7 @@ from coda_algebra.rules.matching import width
 WIDE_ROW = 16384
 """Wider rows have too many partials for every reader to merge them again."""
 
-_MOST_ROWS, _ROW_TILE = 4096, 128
+_MOST_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ def schedule(
     leaving = {target.node for target in phases[0].leaving}
     early = map(placement.roles.base, program.outputs[count:split])
     extra = [Target(x, placement.roles.precision[x]) for x in early if x not in leaving]
+    extra += targets.saved_operands(placement, phases[0].nodes, phases[1].nodes)
     records = _place(placement, phases[0], results, signature.results, extra, options)
     placement.begin_backward()
     records += _place(placement, phases[1], gradients, signature.gradients, [], options)
@@ -96,7 +100,9 @@ def _prepared(
     early = map(viewed, program.outputs[count:split])
     kept = {node for node in early if role_of(node) not in (Role.INPUT, *STATISTICS)}
     roles = Roles(program, signature.working, kept)
-    phases = [Phases(nodes, looped, roles) for nodes in (forward, backward)]
+    unscaled = [x for x in forward if x.op == "matmul" and x.inputs[0] in roles.patched]
+    finished = descendants(unscaled, forward).intersection(kept)
+    phases = [Phases(nodes, looped, roles, finished) for nodes in (forward, backward)]
     merged = {x for part in phases for x in part.statistics_at_edge()}
     statistics = (node for node, role in roles.role.items() if role is Role.ROW_STATISTIC)
     merged.update(node for node in statistics if width(node.inputs[0]) > WIDE_ROW)
@@ -165,11 +171,18 @@ def _with_loop(
 
 
 def _chunk_rows(head: Node, first: Step, sizes: Sizes, budget: int) -> int:
-    """As many rows as fit the budget, but fewer than all where that saves memory.
+    """About as many rows as fit the budget, but fewer than all where that saves memory.
 
     Each chunk reads and writes the weight's gradient, so a chunk is no shorter than that is wide.
+    The input's gradient has few tiles, and they should fill the GPU.
     """
     itemsize = min(x.dtype.itemsize for x in first.inputs if x.dtype.is_floating_point)
-    share = max(head.inputs[0].shape[1], ir.size_value(head.shape[0], sizes) // 4)
-    rows = min(_MOST_ROWS, budget // (head.shape[1] * itemsize), share + _ROW_TILE - 1)
-    return int(max(rows // _ROW_TILE, 1) * _ROW_TILE)
+    depth = head.inputs[0].shape[1]
+    share = max(depth, ir.size_value(head.shape[0], sizes) // 4, BAND)
+    wanted = min(_MOST_ROWS, budget // (head.shape[1] * itemsize), 1 << (share - 1).bit_length())
+    near = range(-(-3 * wanted // (4 * BAND)) * BAND or BAND, 4 * wanted // 3 + 1, BAND)
+
+    def merit(rows: int) -> tuple[bool, int]:
+        return filled(rows, depth) > 0.9, -abs(rows - wanted)
+
+    return max(near, key=merit, default=BAND)

@@ -77,6 +77,9 @@ class _Chooser:
         merging = role in STATISTICS and target.dtype is not None
         if merging or role in (Role.INPUT, Role.VIEW, Role.ACCUMULATOR):
             self._trace(index, [node])
+        elif node in self.roles.rescaled:  # from what its operand is made of, so as to round once
+            parts = (self._recomputed_from(0, x) or [x] for x in node.inputs)
+            self._trace(index, [x for part in parts for x in part])
         else:
             self._trace(index, self.roles.operands(node))
 
@@ -121,6 +124,8 @@ class _Chooser:
         if work == "torch":
             own = roles.base(node) in self.hosted[index] and roles.base(node).op != "input"
             return not own and (roles.is_read(node) or node not in roles.generated)
+        if node in roles.guards:
+            return node not in self.hosted[index]
         if roles.role[node] in STATISTICS:
             record = self.placement.partials(node)
             return record is not None and record.slot < index
@@ -177,7 +182,8 @@ class _Chooser:
     def _recomputed_from(self, index: int, node: Node) -> Sequence[Node] | None:
         local = self.roles.role[node] is Role.LOCAL and node not in self.roles.kept
         home = self.placement.home.get(node)
-        here = home is None or (home >= index and node not in self.roles.exact)
+        fixed = node in self.roles.exact or any(node is x.inputs[2] for x in self.roles.patched)
+        here = home is None or (home >= index and not fixed)
         return self.roles.operands(node) if local and here else None
 
     def _record(self, index: int, node: Node) -> Record | None:

@@ -31,11 +31,22 @@ def required(
                     base = roles.base(x)
                     if base not in provided:
                         found.append(Target(base, roles.precision[base]))
+        if role is Role.GUARD:
+            found.append(Target(node, roles.precision[node]))
         if role in STATISTICS:
             found.append(Target(node, None))
             if role is Role.COLUMN_STATISTIC or node in placement.merged:
                 found.append(Target(node, roles.precision[node]))
     return [target for target in dict.fromkeys(found) if target not in stored]
+
+
+def saved_operands(
+    placement: Placement, forward: Sequence[Node], backward: Sequence[Node]
+) -> list[Target]:
+    """The forward's tiles that the backward's GEMMs multiply."""
+    role, earlier = placement.roles.role, set(forward)
+    operands = _readers(placement, [x for x in backward if role[x] is Role.ACCUMULATOR])
+    return [x for x in operands if x.node in earlier and role[x.node] is Role.LOCAL]
 
 
 def pieces_of_joins(

@@ -193,9 +193,10 @@ def _check_kernel(step: Step) -> bool:
         if not (verdict := reductions.splitting(node, bool(running_max(node))).verdict):
             raise _Unproved(verdict)
     products = [node for node in step.body if node.op == "matmul" and step.kind == "gemm"]
+    outputs, given = [x for x in step.outputs if x not in step.guards], [*step.inputs, *step.guards]
     for product in products:
-        if fault := why_nonlocal(product, step.outputs, step.inputs):
+        if fault := why_nonlocal(product, outputs, given):
             raise _Unproved(Verdict("unknown", f"an epilogue is not local: {fault}"))
-        if not inherits_locality(product, step.outputs, step.inputs):
+        if not inherits_locality(product, outputs, given):
             raise _Unproved(Verdict("unknown", "a local epilogue has a backward that is not local"))
     return bool(products) and any(node.op != "matmul" for node in step.body)

@@ -1,13 +1,13 @@
 """The rewrites that the planner may apply. Each is data, and is proved before its first use."""
 
-from coda_algebra.rules import layout, reductions, row_form, row_scale, row_shift
+from coda_algebra.rules import layout, reductions, row_form, row_scale, row_shift, softmax
 from coda_algebra.rules.declared import Declared, RuleError, declared_rules, rule
 from coda_algebra.rules.kinds import Identity, Law, Rewrite, Rule
 
 RULES: tuple[Rule, ...] = tuple(
     dict.fromkeys(
         value
-        for module in (row_scale, reductions, row_shift, layout, row_form)
+        for module in (row_scale, reductions, row_shift, softmax, layout, row_form)
         for value in vars(module).values()
         if isinstance(value, Rule)
     )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import viewed
 from coda_algebra.proofs import Domain, Verdict, signs
 from coda_algebra.proofs.definedness import infer_signs
 
@@ -25,11 +26,7 @@ def prove_instance(
     The conditions are only those that `after` adds to `before` and to the nodes known to be
     `defined`. The verdict is never "refuted": values that are taken as independent may not be.
     """
-    for least, radius in _ATTEMPTS:
-        left, right = _nearby(before, radius), _nearby(after, radius)
-        edge = {x for side in (left, right) for x, distance in side.items() if distance == radius}
-        shared = {x for x in left.keys() & right.keys() if min(left[x], right[x]) >= least}
-        cuts = {x for x in edge if x.inputs} | {x for x in shared if not _is_transparent(x)}
+    for cuts in _cuts(before, after):
         order = ir.topological([before, after], stop=cuts)
         leaves = [node for node in order if node in cuts or node.op == "input"]
         unknowns = {x: ir.input(f"v{i}", x.shape, x.dtype) for i, x in enumerate(leaves)}
@@ -42,6 +39,25 @@ def prove_instance(
     added = [x for x in order if x not in own and x not in cuts and x not in defined]
     risky = _new_partial_ops(added, own - cuts)
     return replace(verdict, conditions=verdict.conditions if risky else ())
+
+
+def _cuts(before: Node, after: Node) -> Iterator[set[Node]]:
+    """Sets of values to take as unknowns, from the one that leaves the least to prove."""
+    for least, radius in _ATTEMPTS:
+        left, right = _nearby(before, radius), _nearby(after, radius)
+        edge = {x for side in (left, right) for x, distance in side.items() if distance == radius}
+        shared = {x for x in left.keys() & right.keys() if min(left[x], right[x]) >= least}
+        shifts = {x.inputs[0] for x in right.keys() - left.keys() if x.op == "detach"} - left.keys()
+        cuts = {x for x in edge if x.inputs} | {x for x in shared if not _is_transparent(x)}
+        yield cuts | shifts
+        if not least:  # open those that are made of another unknown, and tests of a position
+            used = cuts.intersection(ir.topological([before, after], stop=cuts))
+            parts = {x: _nearby(x, 2).keys() - {x} for x in cuts}
+            yield {x for x in cuts if used.isdisjoint(parts[x]) and not _tests_position(x)}
+
+
+def _tests_position(node: Node) -> bool:
+    return node.op == "eq" and viewed(node.inputs[0]).op == "iota"
 
 
 def _nearby(root: Node, radius: int) -> dict[Node, int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.rules.kinds import Identity, law, variable
@@ -22,6 +24,39 @@ STATISTIC_TRANSFER = Identity(
     before=lambda r, x, d: row_sum(d * x),
     after=lambda r, x, d: row_sum(d * (r * x)) / r,
     shapes={"r": "M 1", "x": "M N", "d": "M N"},
+)
+
+SCALE_TO_THE_RIGHT = Identity(
+    name="row scale to the right operand",
+    effect="in a sum over rows, a row scale may sit on either operand",
+    before=lambda r, x, y: ir.transpose(r * x) @ y,
+    after=lambda r, x, y: ir.transpose(x) @ (r * y),
+    shapes={"r": "M 1", "x": "M N", "y": "M K"},
+    needs_range=True,
+)
+
+SCALE_TO_THE_LEFT = replace(
+    SCALE_TO_THE_RIGHT,
+    name="row scale to the left operand",
+    before=lambda r, x, y: ir.transpose(y) @ (r * x),
+    after=lambda r, x, y: ir.transpose(r * y) @ x,
+)
+
+STATISTIC_PAST_A_GEMM = Identity(
+    name="statistic past a GEMM",
+    effect="a row's product with its gradient is the same on both sides of a GEMM",
+    before=lambda r, x, n, w: row_sum(r * (x * (n @ w))),
+    after=lambda r, x, n, w: r * row_sum((x @ ir.transpose(w)) * n),
+    shapes={"r": "M 1", "x": "M N", "n": "M K", "w": "K N"},
+    needs_range=True,
+)
+
+COLUMN_SCALE = Identity(
+    name="column-scale commutation",
+    effect="a gain moves into the weight gradient's epilogue, so its product need not be saved",
+    before=lambda g, x, d: d @ (x * g),
+    after=lambda g, x, d: (d @ x) * g,
+    shapes={"g": "1 K", "x": "M K", "d": "N M"},
 )
 
 SCALE_OF_PRODUCT = Identity(

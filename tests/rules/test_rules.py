@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from coda_algebra import ir
-from coda_algebra.rules import RULES, Identity, layout, reductions, row_scale, row_shift
+from coda_algebra.rules import RULES, Identity, layout, reductions, row_scale, row_shift, softmax
 from coda_algebra.rules.instances import prove_instance
 from coda_algebra.rules.kinds import variable
 from coda_algebra.rules.matching import row_sum, width
@@ -18,6 +18,11 @@ T, B = ir.symbol("T"), ir.symbol("B")
 TWINS = {
     row_scale.ROW_SCALE: lambda r, x, w: r**2 * (x @ w),
     row_scale.STATISTIC_TRANSFER: lambda r, x, d: row_sum(d * (r * x)),
+    row_scale.SCALE_TO_THE_RIGHT: lambda r, x, y: ir.transpose(r * x) @ (r * y),
+    row_scale.SCALE_TO_THE_LEFT: lambda r, x, y: ir.transpose(y) @ x,
+    row_scale.STATISTIC_PAST_A_GEMM: lambda r, x, n, w: r * row_sum(x @ ir.transpose(w)),
+    row_scale.COLUMN_SCALE: lambda g, x, d: (d @ x) * g**2,
+    softmax.ESTIMATED_SHIFT: lambda x, m, c: m + ir.log(row_sum(ir.exp(x - c))),
     row_scale.SCALE_OF_PRODUCT: lambda r, x, y: r * (x * (r * y)),
     row_scale.SCALE_OF_SUM: lambda r, x, y: r * x + y,
     row_scale.MERGE_SCALES: lambda r, x, q: (r + q) * x,

@@ -1,14 +1,14 @@
-"""How early a value can exist, counted in GEMMs. Rewrites aim to make operands exist earlier."""
+"""What a value waits for: how many GEMMs, and which other values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import is_row_statistic
+from coda_algebra.ir.steps import is_column_statistic, is_row_statistic
 
 
 class Level(NamedTuple):
@@ -48,3 +48,21 @@ class Where:
 def since_last_gemms(node: Node) -> list[Node]:
     """What a value is computed from, back to the nearest GEMMs and including them."""
     return ir.topological([node], stop=Where(lambda x: x.op == "matmul"))
+
+
+def descendants(sources: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the (ordered) nodes that are computed from any of them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def wide_values(heads: Collection[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The heads, and what is made of them with no reduction or product in between."""
+    return descendants(heads, (node for node in nodes if not _narrows(node)))
+
+
+def _narrows(node: Node) -> bool:
+    return node.op in ("matmul", "gather") or is_row_statistic(node) or is_column_statistic(node)

@@ -1,0 +1,152 @@
+"""Spare a cross-entropy the pass that turns its logits into their gradient.
+
+The head's epilogue shifts the logits by an estimate of their maximum, and stores exponentials.
+Once their sum is known, one element of each row is replaced, and the division by the sum moves
+past the gradient's GEMMs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.ir.steps import Guard, guarded, is_row_statistic, running_max
+from coda_algebra.planner.dependence import descendants, wide_values
+from coda_algebra.planner.derivation import Derivation, Note
+from coda_algebra.rules import Rewrite, Rule, row_scale, softmax
+from coda_algebra.rules.matching import width
+
+SAMPLE = 64
+"""The estimate comes from this many columns of the head."""
+
+_HEADROOM = 30  # added to the sample's maximum, so that the true one may be 80 above it
+_FEWEST_COLUMNS = 16 * SAMPLE
+_PAST_GEMMS = (
+    row_scale.ROW_SCALE,
+    row_scale.SCALE_TO_THE_RIGHT,
+    row_scale.SCALE_TO_THE_LEFT,
+    row_scale.STATISTIC_PAST_A_GEMM,
+)
+
+
+def with_estimate(program: Derivation, heads: Collection[Node]) -> Derivation | None:
+    """The forward with its head's log-sum-exp shifted by an estimate, if it has one that can be."""
+    if len(heads) != 1:
+        return None
+    (head,) = heads
+    wide = wide_values(heads, program.nodes)
+    sums = [x for x in program.nodes if running_max(x) and x.inputs[0] in wide]
+    if not _suits(head, program.notes[head]) or len(sums) != 1:
+        return None
+    top = running_max(sums[0])
+    assert top is not None
+    (logits,) = top.inputs
+    if logits.shape != head.shape or (sample := _sampled(logits, head)) is None:
+        return None
+    # Lowered by more than any rounding error, since the guard only sees estimates that are too low.
+    highest = ir.max(sample[logits], 1)
+    guard = Guard(logits, highest - ir.abs(highest) / 1024 + _HEADROOM)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        return softmax.ESTIMATED_SHIFT(rebuilt, x=logits, m=top, c=guard.node)
+
+    shifted = program.sweep(rewrite)
+    if guard.node not in shifted.users or set(shifted.users[top]) - {guard.node, *guard.parts}:
+        return None
+    shifted.notes.add(sample[head], Note(dtype=torch.bfloat16))
+    shifted.notes.add(guard.estimate, Note(name="estimate"))
+    shifted.notes.add(guard.node, Note(name="shift"))
+    return shifted
+
+
+def _suits(head: Node, note: Note) -> bool:
+    """The weight's gradient rounds a scaled operand. That must replace a rounding of the user's."""
+    operand = head.inputs[0]
+    rounded = ir.is_elementwise(operand.op) or row_scale.ROW_SCALE in note.rules
+    large = operand.shape[1] >= SAMPLE and head.shape[1] >= _FEWEST_COLUMNS
+    return rounded and large and note.dtype == torch.bfloat16
+
+
+def _sampled(logits: Node, head: Node) -> dict[Node, Node] | None:
+    """The first columns of each value from the head to the logits, if only maps lie between."""
+    left, right = head.inputs
+    sample = {head: left @ ir.slice(right, 1, 0, SAMPLE)}
+    for node in ir.topological([logits], stop={head}):
+        if node is head or sample.keys().isdisjoint(node.inputs):
+            continue
+        others = [x for x in node.inputs if x not in sample and width(x) != 1]
+        if not ir.is_elementwise(node.op) or any(x.op != "reshape" for x in others):
+            return None
+        cut = sample | {x: ir.slice(x, 1, 0, SAMPLE) for x in others}
+        sample[node] = ir.rebuild(node, [cut.get(x, x) for x in node.inputs])
+    return sample
+
+
+def without_gradient_pass(joint: Derivation) -> Derivation | None:
+    """Rewrite the gradients of a forward that has an estimate. None, if a pass would remain."""
+    ((shift, guard),) = guards(joint).items()
+    total = ir.sum(ir.exp(guard.values - shift), 1)
+    head = next(x for x in reversed(ir.topological([guard.values])) if x.op == "matmul")
+
+    def factored(node: Node, rebuilt: Node) -> Rewrite | None:
+        whole = not any(user and user.op == "mul" for user in joint.users[node])
+        wanted = whole and node is rebuilt and node.shape == head.shape
+        return softmax.scale_of_gradient(node, total, head) if wanted else None
+
+    program = _with_exact_labels(joint.sweep(factored))
+    matrices = patched(program)
+
+    def past_gemms(node: Node, rebuilt: Node) -> Rewrite | None:
+        found = (rule(rebuilt, lambda x, **_: x in matrices) for rule in _PAST_GEMMS)
+        return next(filter(None, found), None)
+
+    program = program.sweep(past_gemms)
+    sums = [x for x in program.nodes if is_row_statistic(x) and x.op == "sum"]
+    waiting = descendants(descendants([shift], program.nodes).intersection(sums), program.nodes)
+    before, after = (sum(x.op == "matmul" for x in p.nodes) for p in (joint, program))
+    if {x for x in waiting if x.shape == head.shape} != matrices or len(matrices) != 1:
+        return None
+    (matrix,) = matrices
+    for node, name in zip((matrix, *matrix.inputs[1:]), ("dexps", "at_label", "exps"), strict=True):
+        program.notes[node] = program.notes[node]._replace(name=name, dtype=torch.bfloat16)
+    return program if before == after else None
+
+
+def _with_exact_labels(program: Derivation) -> Derivation:
+    made = _made_by(program, softmax.scale_of_gradient)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        if node in made and node.op == "where" and node.inputs[1].rank and node.inputs[2].rank:
+            return softmax.exact_label(rebuilt)
+        if node.op != "mul" or node not in made or node is rebuilt:
+            return None
+        narrow = any(width(x) == 1 for x in node.inputs)
+        rule = row_scale.MERGE_SCALES if narrow else row_scale.SCALE_OF_PRODUCT
+        return rule(rebuilt, lambda r, x, **_: width(r) == 1 and width(x) != 1)
+
+    return program.sweep(rewrite)
+
+
+def _made_by(program: Derivation, *rules: Rule) -> list[Node]:
+    return [x for x in program.nodes if any(rule in program.notes[x].rules for rule in rules)]
+
+
+def guards(program: Derivation) -> dict[Node, Guard]:
+    """The guards that `with_estimate` made."""
+    made = _made_by(program, softmax.ESTIMATED_SHIFT)
+    return {node: guard for node in made if (guard := guarded(node))}
+
+
+def patched(program: Derivation) -> set[Node]:
+    """The selections between a label's element and the stored exponentials."""
+    made = _made_by(program, softmax.exact_label)
+    return {node for node in made if node.op == "where" and node.inputs[1].op == "detach"}
+
+
+def rescaled(program: Derivation) -> set[Node]:
+    """The head's operand times the gradient's row scale."""
+    made = _made_by(program, row_scale.SCALE_TO_THE_LEFT, row_scale.SCALE_TO_THE_RIGHT)
+    return {node for node in made if node.op == "mul" and width(node) != 1}
