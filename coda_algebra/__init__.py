@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from coda_algebra.proofs import ClaimError, assert_equivalent, verify, verify_backward
     from coda_algebra.proofs.locality import locality
     from coda_algebra.rules import RuleError, rule
+    from coda_algebra.runtime.tuning import tuning
 
 # Each name is imported when it is first used, because importing torch takes seconds.
 _PACKAGES = {
     "capture": ("CaptureError", "compile", "plan"),
     "proofs": ("ClaimError", "assert_equivalent", "locality", "verify", "verify_backward"),
     "rules": ("RuleError", "rule"),
+    "runtime.tuning": ("tuning",),
 }
 
 __all__ = [
     "CaptureError", "ClaimError", "RuleError", "assert_equivalent", "compile", "locality", "plan",
-    "rule", "verify", "verify_backward",
+    "rule", "tuning", "verify", "verify_backward",
 ]  # fmt: skip
 
 

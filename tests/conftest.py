@@ -1,8 +1,10 @@
 """Fixtures shared by all tests, and the rule that skips GPU tests on other machines."""
 
+import emulator
 import pytest
 import torch
 
+from coda_algebra.runtime import function
 from coda_algebra.runtime.gpu import is_hopper
 
 
@@ -22,3 +24,17 @@ def seed():
 def device(request):
     """Runs a test on the reference executor, and again on generated kernels."""
     return request.param
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """On the CPU, regions run their generated modules in the emulator."""
+    real = function.executors
+
+    def executors(schedule, device):
+        return emulator.executors(schedule) if device.type == "cpu" else real(schedule, device)
+
+    monkeypatch.setattr(function, "executors", executors)
+    function.bind.cache_clear()
+    yield
+    function.bind.cache_clear()

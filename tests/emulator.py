@@ -3,9 +3,11 @@
 Functions see tensors of one chunk each. Columns past a ragged edge hold NaN.
 """
 
+import ctypes
 import functools
 import math
 import re
+import struct
 from types import SimpleNamespace
 
 import torch
@@ -24,6 +26,7 @@ from coda_algebra.lower.device.operands import (
     Scalar,
 )
 from coda_algebra.runtime import gpu
+from coda_algebra.runtime.replay import Replayed
 
 
 def _groups(x, size):
@@ -83,11 +86,30 @@ def _chunk(matrix, index, size):
     )
 
 
+def _at(address, pitch, height, width, dtype):
+    memory = ctypes.c_byte * (((height - 1) * pitch + width) * dtype.itemsize)
+    flat = torch.frombuffer(memory.from_address(address), dtype=dtype)
+    return flat.as_strided((height, width), (pitch, 1))
+
+
 class Kernel(kernel.Kernel):
-    def __call__(self, rows, *arguments):
-        names = [*self.buffers, *(number.buffer for number in self.numbers)]
-        self.given, self.rows = dict(zip(names, arguments, strict=True)), rows
-        assert all(self.given[name].ndim == 2 for name in self.buffers)
+    def integers(self, rows, arguments):
+        integers, matrices = super().integers(rows, arguments)
+        self.forms = [(x.shape[1], x.dtype) for x in matrices]
+        return integers, matrices
+
+    def launch(self, integers, device):
+        """Like a GPU, it knows a matrix only by its address, pitch and height."""
+        self.rows, rest = integers[1], iter(integers[2:])
+        self.given = {
+            name: _at(next(rest), next(rest), next(rest), *form)
+            for name, form in zip(self.buffers, self.forms, strict=True)
+        }
+        for number, bits in zip(self.numbers, rest, strict=True):
+            real = number.dtype == "f32"
+            self.given[number.buffer] = (
+                struct.unpack("f", struct.pack("i", bits))[0] if real else bits
+            )
         if self.guard and self.given[operands.ATTEMPT.buffer] > self.given[self.guard.flag.buffer]:
             return
         for segment in self.segments:
@@ -106,7 +128,9 @@ class Kernel(kernel.Kernel):
                 for i in range(-(-segment.width // segment.chunk))
             ]
             for target, pieces in zip(segment.writes, zip(*chunks, strict=True), strict=True):
-                pieces = [torch.atleast_2d(torch.as_tensor(x)).expand(rows, -1) for x in pieces]
+                pieces = [
+                    torch.atleast_2d(torch.as_tensor(x)).expand(self.rows, -1) for x in pieces
+                ]
                 self._write(segment, target, pieces)
         kernel.counts["emulated"] += 1
 
@@ -166,14 +190,20 @@ class Kernel(kernel.Kernel):
         buffer[:, x.column : x.column + x.width] = value[:1] if isinstance(x, Columns) else value
 
 
-def executors(schedule):
-    """Stands in for `runtime.gpu.executors`."""
-    source = re.sub(r"^from .*$", "", lowering.source([schedule]), flags=re.MULTILINE)
+def imported(source):
+    """Stands in for `runtime.gpu.imported`."""
+    source = re.sub(r"^from .*$", "", source, flags=re.MULTILINE)
     scope = {**vars(operands), **vars(kernel), **VOCABULARY, "Kernel": Kernel}
     scope["cute"] = SimpleNamespace(jit=lambda function: function)
     exec(source, scope)
+    return SimpleNamespace(**scope | {"__file__": "an emulated module"})
 
-    def run(entry, tensors, sizes):
-        return entry.call(entry.function, tensors, [sizes[x] for x in lowering.symbols(schedule)])
 
-    return [functools.partial(run, x) for x in gpu.entries(SimpleNamespace(**scope))]
+def executors(schedule):
+    """Stands in for `runtime.gpu.executors`."""
+
+    def run(work, tensors, sizes):
+        return work(tensors, [sizes[x] for x in lowering.symbols(schedule)], -1)
+
+    entries = gpu.entries(imported(lowering.source([schedule])))
+    return [functools.partial(run, Replayed(*entry)) for entry in entries]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir.steps import Loop, Pass, Step, unrolled
+from coda_algebra.ir.steps import Guard, Loop, Pass, Step, unrolled
 
 M, S, B = map(ir.symbol, "MSB")
 BF16, F32 = torch.bfloat16, torch.float32
@@ -207,6 +207,19 @@ def chunked_head_that_skips_rows():
     return chunked_head(skip=True)
 
 
+@case
+def guarded_exponentials(k=72, v=20001):
+    """Some estimates are far too low. The partials are many, and one element a row is replaced."""
+    _, _, _, z, hit, *_ = _head(k, v)
+    shift = Guard(z, new("estimate", M, 1, dtype=F32)).node
+    exps = ir.exp(z - shift)
+    stored, total = narrow(exps), ir.sum(exps, 1)
+    lse = shift + ir.log(total)
+    patched = narrow(ir.where(hit, lse, wide(stored)))
+    listed = steps(("gemm", [shift, stored, total]), ("merge", [lse]), ("rows", [patched]))
+    return schedule(listed, [lse, patched])
+
+
 def draw(planned, tokens, device):
     """Inputs for a schedule, and its sizes."""
     batch = next(n for n in (7, 4, 3, 1) if tokens % n == 0)
@@ -219,6 +232,7 @@ def draw(planned, tokens, device):
         shape = [ir.size_value(size, sizes) for size in node.shape]
         x = torch.randn(shape, generator=generator, device=device)
         x = x * shape[-1] ** -0.5 if node.attrs[0].startswith("w") else x
+        x = x.abs() * -20 if node.attrs[0] == "estimate" else x
         x = (
             x > -1
             if node.dtype == torch.bool

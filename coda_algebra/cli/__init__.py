@@ -142,12 +142,13 @@ def lower(settings: Settings, output: Path | None) -> Result:
               help="A peer to time. By default, both.")  # fmt: skip
 @click.option("--rounds", type=click.IntRange(1, 1000), metavar="N", default=7, show_default=True,
               help="Turns that each contender takes.")  # fmt: skip
+@click.option("--tune", is_flag=True, help="Tune the kernels' tilings first.")
 @_reported
 @_with_target
-def bench(settings: Settings, against: tuple[str, ...], rounds: int) -> Result:
+def bench(settings: Settings, against: tuple[str, ...], rounds: int, tune: bool) -> Result:
     """Time a target against eager, torch.compile and the floor."""
     if settings.device == "meta":
         raise InputError("bench needs real tensors: use --device cuda or --device cpu")
     from coda_algebra.cli import benchmark
 
-    return benchmark.run(settings, against, rounds)
+    return benchmark.run(settings, against, rounds, tune)

@@ -23,6 +23,7 @@ from coda_algebra.cli.settings import Settings
 from coda_algebra.cli.targets import Target
 from coda_algebra.runtime import gpu
 from coda_algebra.runtime.timing import peak_gib, race
+from coda_algebra.runtime.tuning import tuning
 
 MAX_CPU_FLOPS = 10**11
 _COPIES = 6  # of 16-bit weights: they and their gradients, and both again in float32
@@ -36,7 +37,7 @@ _COMPILERS: dict[str, Callable[[Any], Any]] = {
 Step = Callable[[], list[Tensor | None]]
 
 
-def run(settings: Settings, peers: Sequence[str], rounds: int) -> Result:
+def run(settings: Settings, peers: Sequence[str], rounds: int, tune: bool) -> Result:
     device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     on_gpu = torch.device(device).type == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -44,7 +45,8 @@ def run(settings: Settings, peers: Sequence[str], rounds: int) -> Result:
     if not settings.is_python:
         _require_memory(targets.load(settings, "meta"), device)
     placed = torch.cuda.device(device) if on_gpu else contextlib.nullcontext()
-    with placed, torch.set_grad_enabled(settings.training):
+    tuned = tuning() if tune else contextlib.nullcontext()
+    with placed, tuned, torch.set_grad_enabled(settings.training):
         torch.manual_seed(0)
         data = _measured(targets.load(settings, device), [*peers, "coda-algebra"], rounds, device)
     data["device"] = torch.cuda.get_device_name(device) if on_gpu else device

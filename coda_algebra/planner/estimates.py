@@ -54,7 +54,7 @@ def with_estimate(program: Derivation, heads: Collection[Node]) -> Derivation | 
         return softmax.ESTIMATED_SHIFT(rebuilt, x=logits, m=top, c=guard.node)
 
     shifted = program.sweep(rewrite)
-    if guard.node not in shifted.users or set(shifted.users[top]) - {guard.node, *guard.parts}:
+    if guard.node not in shifted.users:
         return None
     shifted.notes.add(sample[head], Note(dtype=torch.bfloat16))
     shifted.notes.add(guard.estimate, Note(name="estimate"))
@@ -88,6 +88,8 @@ def _sampled(logits: Node, head: Node) -> dict[Node, Node] | None:
 def without_gradient_pass(joint: Derivation) -> Derivation | None:
     """Rewrite the gradients of a forward that has an estimate. None, if a pass would remain."""
     ((shift, guard),) = guards(joint).items()
+    if {user for part in guard.parts for user in joint.users[part]} - {shift, *guard.parts}:
+        return None  # the maximum itself is wanted too
     total = ir.sum(ir.exp(guard.values - shift), 1)
     head = next(x for x in reversed(ir.topological([guard.values])) if x.op == "matmul")
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -16,7 +16,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import VIEWS, rearranged, viewed
 from coda_algebra.planner import Schedule, plan_region
-from coda_algebra.runtime import gpu, reference
+from coda_algebra.runtime import gpu, reference, tuning
 from coda_algebra.runtime.reference import Executor
 
 _NOTHING = contextlib.nullcontext()
@@ -35,13 +35,22 @@ def bind(schedule: Schedule) -> Bound:
     return Bound(schedule)
 
 
+class Call(NamedTuple):
+    """One forward. Its backward runs in the same module, even if tuning has chosen another."""
+
+    executors: list[Executor]
+    sizes: Sizes
+    device: torch.device
+
+
 class Bound:
     """A schedule that can be called. What does not change between calls is worked out once."""
 
     def __init__(self, schedule: Schedule) -> None:
         graph = schedule.region.graph
         self.schedule, self.count = schedule, len(graph.outputs)
-        self.executors = functools.cache(functools.partial(executors, schedule))
+        self._executors: dict[torch.device, list[Executor]] = {}
+        self._tuned: set[torch.device] = set()
         self.axes = {
             size: (i, axis)
             for i, node in enumerate(graph.inputs)
@@ -68,6 +77,17 @@ class Bound:
             return _Region.apply(self, known, *tensors)  # type: ignore[no-any-return]
         with torch.no_grad():
             return tuple(self.forward(tensors, known)[0])
+
+    def executors(self, device: torch.device) -> list[Executor]:
+        if device not in self._executors:
+            self._executors[device] = executors(self.schedule, device)
+        return self._executors[device]
+
+    def _tune(self, tensors: Sequence[Tensor], sizes: Sizes, device: torch.device) -> None:
+        if device not in self._tuned and gpu.is_hopper(device):
+            ranks = tuning.fastest(self.schedule, tensors, sizes, device, tuning.candidates.get())
+            self._executors[device] = gpu.executors(self.schedule, device, ranks)
+            self._tuned.add(device)
 
     @functools.cached_property
     def without_gradients(self) -> Bound:
@@ -112,23 +132,25 @@ class Bound:
 
     def forward(
         self, tensors: Sequence[Tensor], sizes: Sizes
-    ) -> tuple[list[Tensor], Sequence[Tensor], torch.device]:
-        """Return the outputs, the values to save, and the device."""
+    ) -> tuple[list[Tensor], Sequence[Tensor], Call]:
+        """Return the outputs, the values to save, and what the backward must know."""
         device = tensors[self.placed].device if tensors else torch.get_default_device()
         with _without_autocast():
-            results = self.executors(device)[0](list(tensors), sizes)
+            if tuning.candidates.get():
+                self._tune(tensors, sizes, device)
+            call = Call(self.executors(device), sizes, device)
+            results = call.executors[0](list(tensors), sizes)
         # Autograd forbids writing in place to a view that a custom function returns.
         outputs = results[: self.count]
         for i in self.fresh_views:
             outputs[i] = outputs[i].detach() if outputs[i]._is_view() else outputs[i]
-        return outputs, results[self.count :], device
+        return outputs, results[self.count :], call
 
     def backward(
         self,
         given: list[Tensor],
         cotangents: Sequence[Tensor | None],
-        sizes: Sizes,
-        device: torch.device,
+        call: Call,
     ) -> list[Tensor | None]:
         """Return each input's gradient. As in eager, it is None if only unused outputs need it.
 
@@ -137,12 +159,12 @@ class Bound:
         schedule, graph, unused = self.schedule, self.schedule.region.graph, False
         for i in schedule.seeded:
             if (cotangent := cotangents[i]) is None:
-                shape = [ir.size_value(size, sizes) for size in graph.outputs[i].shape]
-                cotangent = torch.zeros(shape, dtype=graph.outputs[i].dtype, device=device)
+                shape = [ir.size_value(size, call.sizes) for size in graph.outputs[i].shape]
+                cotangent = torch.zeros(shape, dtype=graph.outputs[i].dtype, device=call.device)
                 unused = True
             given.append(cotangent)
         with _without_autocast():
-            results = self.executors(device)[1](given, sizes)
+            results = call.executors[1](given, call.sizes)
         for k, first, same in self.repeats:
             results[k] = results[first] if same else results[k].clone()
         gradients: list[Tensor | None] = [None] * len(graph.inputs)
@@ -159,8 +181,8 @@ def _without_autocast() -> Any:
 class _Region(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bound: Bound, sizes: Sizes, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved, device = bound.forward(tensors, sizes)
-        ctx.call = bound, sizes, device
+        outputs, saved, call = bound.forward(tensors, sizes)
+        ctx.call = bound, call
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         for i in bound.inert:
@@ -177,6 +199,6 @@ class _Region(torch.autograd.Function):
                 "a fused region has no second derivative, so its backward cannot run with "
                 "create_graph=True; call the uncompiled function or module for that"
             )
-        (bound, sizes, device), saved = ctx.call, list(ctx.saved_tensors)
+        (bound, call), saved = ctx.call, list(ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        return None, None, *bound.backward(saved, cotangents, sizes, device)
+        return None, None, *bound.backward(saved, cotangents, call)

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,11 +23,18 @@ from coda_algebra.lower.device.kernel import counts
 from coda_algebra.runtime.reference import Executor
 from coda_algebra.runtime.replay import Replayed
 
-__all__ = ["counts", "entries", "executors", "imported", "is_hopper"]
+__all__ = ["counts", "entries", "executors", "imported", "is_hopper", "store"]
 
 
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def store(path: Path, text: str) -> None:
+    """Write a file of the cache, which other processes then see whole or not at all."""
+    draft = path.with_suffix(f".{os.getpid()}.partial")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
 
 
 def imported(source: str) -> ModuleType:
@@ -39,9 +47,7 @@ def imported(source: str) -> ModuleType:
     name = f"coda_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
     if name not in sys.modules:
         path = cache_folder() / f"{name}.py"
-        draft = path.with_suffix(f".{os.getpid()}.partial")
-        draft.write_text(source, encoding="utf-8")
-        draft.replace(path)
+        store(path, source)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)

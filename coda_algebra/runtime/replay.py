@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch._C._dynamo import guards
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from coda_algebra.lower.device.kernel import Kernel
@@ -93,7 +93,8 @@ class Tape(NamedTuple):
     results: list[int]
 
     def play(self, tensors: list[Tensor], addresses: list[int], device: int) -> list[Tensor]:
-        new = [_empty_strided_cuda(*allocation) for allocation in self.allocations]
+        empty = getattr(guards, "_empty_strided_cuda" if device >= 0 else "_empty_strided_cpu")
+        new = [empty(*allocation) for allocation in self.allocations]
         memory, addresses = tensors + new, addresses + [x.data_ptr() for x in new]
         for work in self.work:
             if isinstance(work, Product):

@@ -19,12 +19,21 @@ def race(
     timed = _on_gpu if on_gpu else _on_cpu
     for function in functions.values():
         function()
-    calls = {name: max(1, int(budget_ms / max(timed(f, 1), 0.01))) for name, f in functions.items()}
+    calls = {name: _calls(budget_ms, timed(f, 1)) for name, f in functions.items()}
     times, names = defaultdict(list), list(functions)
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(timed(functions[name], calls[name]))
     return {name: statistics.median(times[name]) for name in names}
+
+
+def sustained(function: Work, budget_ms: float) -> float:
+    """Milliseconds per call on the GPU, over about `budget_ms`."""
+    return _on_gpu(function, _calls(budget_ms, _on_gpu(function, 2)))
+
+
+def _calls(budget_ms: float, each_ms: float) -> int:
+    return max(1, int(budget_ms / max(each_ms, 0.01)))
 
 
 def _on_gpu(function: Work, calls: int) -> float:

@@ -5,7 +5,6 @@ import importlib.util
 import subprocess
 import sys
 
-import emulator
 import pytest
 import torch
 from blocks import ALIGNED, BLOCKS
@@ -23,14 +22,6 @@ WIDE = {"H": 1024, "F": 2816, "D": 128}
 
 def bound(schedule):
     return functools.partial(function.bind(schedule), sizes=schedule.region.sizes)
-
-
-@pytest.fixture
-def emulated(monkeypatch):
-    monkeypatch.setattr(function, "executors", lambda schedule, _: emulator.executors(schedule))
-    function.bind.cache_clear()
-    yield
-    function.bind.cache_clear()
 
 
 @pytest.mark.parametrize("name", BLOCKS)

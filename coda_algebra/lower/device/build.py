@@ -50,7 +50,8 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
+    """A digest of the device library and the compilers."""
     import cutlass
 
     here = Path(__file__)
@@ -65,7 +66,7 @@ def _toolchain() -> str:
 
 def entry(kernel: Kernel) -> Path:
     """Where the kernel's object file is kept. The file's stem is also its function's name."""
-    digest = hashlib.sha256((_toolchain() + kernel.identity).encode()).hexdigest()
+    digest = hashlib.sha256((toolchain() + kernel.identity).encode()).hexdigest()
     return cache_folder() / f"coda_{digest[:40]}.o"
 
 

@@ -1,0 +1,88 @@
+"""A replayed pass gives the very bits that its generated function gives."""
+
+from unittest import mock
+
+import pytest
+import torch
+from blocks import ALIGNED, BLOCKS
+from models.parity import results
+
+import coda_algebra as ca
+from coda_algebra.runtime import replay
+
+SIZES = ALIGNED | {"H": 128, "F": 192, "Q": 128, "M": 48, "S": 32}
+PAPER = BLOCKS["paper"]
+
+
+@pytest.fixture
+def plays(emulated):
+    with mock.patch.object(replay.Tape, "play", autospec=True, side_effect=replay.Tape.play) as spy:
+        yield spy
+
+
+def warmed(block, tensors):
+    """A compiled block that has recorded its passes, and its results from before that."""
+    fast = ca.compile(block.function)
+    first = results(fast, tensors, {})
+    results(fast, tensors, {})
+    return fast, first
+
+
+def assert_identical(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("name", ["paper", "relu_squared", "max_norm", "lora", "parallel"])
+def test_a_replay_reads_its_own_inputs_and_keeps_earlier_results(name, device, plays):
+    block = BLOCKS[name]
+    tensors, others = (block.tensors(torch.bfloat16, device, **SIZES) for _ in range(2))
+    fast, expected = warmed(block, tensors)
+    assert not plays.called
+    results(fast, others, {})
+    got = results(fast, tensors, {})
+    results(fast, others, {})
+    assert plays.call_count >= 3
+    assert_identical(got, expected)
+
+
+def test_a_tape_that_saw_one_tensor_twice_takes_two(device, plays):
+    a, x, *rest = PAPER.tensors(torch.bfloat16, device, **SIZES)
+    fast = ca.compile(PAPER.function)
+    expected = results(fast, [a, x, *rest], {})
+    for _ in range(3):
+        results(fast, [a, a.detach().requires_grad_(), *rest], {})
+    assert_identical(results(fast, [a, x, *rest], {}), expected)
+    assert plays.called
+
+
+@pytest.mark.parametrize("form", ["transposed", "misaligned", "offset", "wider rows"])
+def test_inputs_that_lie_otherwise_are_read_where_they_are(form, device, plays):
+    a, *rest = tensors = PAPER.tensors(torch.bfloat16, device, **SIZES)
+    fast, expected = warmed(PAPER, tensors)
+    results(fast, tensors, {})
+    room = a.new_zeros(3 * a.numel())
+    moved = {
+        "transposed": room[: a.numel()].view(a.shape[::-1]).T,
+        "misaligned": room[1 : a.numel() + 1].view_as(a),
+        "offset": room[64 : a.numel() + 64].view_as(a),
+        "wider rows": room.view(len(a), -1)[:, : a.shape[1]],
+    }[form].copy_(a.detach())
+    for _ in range(4):
+        got = results(fast, [moved.detach().requires_grad_(), *rest], {})
+        torch.testing.assert_close(got, expected)
+
+
+def test_a_retained_graph_can_run_its_backward_again(device, plays):
+    tensors = PAPER.tensors(torch.bfloat16, device, **SIZES)
+    total = sum(x.float().sum() for x in ca.compile(PAPER.function)(*tensors))
+    gradients = [torch.autograd.grad(total, tensors[:8], retain_graph=True) for _ in range(4)]
+    assert plays.called
+    assert_identical(gradients[-1], gradients[0])
+
+
+def test_a_pass_with_large_temporaries_frees_them_as_it_goes(monkeypatch, plays):
+    monkeypatch.setattr(replay, "MAX_SCRATCH", 0)
+    tensors = PAPER.tensors(torch.bfloat16, **SIZES)
+    fast, expected = warmed(PAPER, tensors)
+    assert_identical(results(fast, tensors, {}), expected)
+    assert not plays.called
