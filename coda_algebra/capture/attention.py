@@ -1,32 +1,28 @@
 """Give attention back its fast kernels.
 
-Traced model code cannot look at a mask's values, so it spells causality out as a dense mask and
-repeats grouped keys and values to match. Here each mask is examined once per call, or once per size
-if nothing but sizes goes into it, and is dropped when it is causal or hides nothing.
+They take no dense mask, and read grouped keys and values without their being repeated. Traced model
+code builds the mask, and repeats the heads to match it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.weak import WeakIdKeyDictionary
 
 from coda_algebra import ir
-from coda_algebra.capture.fragments import BOOKKEEPING, Fragment
+from coda_algebra.capture.fragments import Fragment
+from coda_algebra.capture.masks import Mask, simplify
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import example, operands, shape_of, storages
+from coda_algebra.capture.symbols import shape_of
+from coda_algebra.capture.values import by_name, example, insert_call, operands, storages
 from coda_algebra.ir.aten import Unsupported
 
-Mask: TypeAlias = Tensor | bool | None
-"""A mask as PyTorch takes it, or True for the causal one."""
-
 _ATTENTION = scaled_dot_product_attention
-_examined = WeakIdKeyDictionary()
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -37,9 +33,7 @@ def is_attention(node: fx.Node) -> bool:
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: Any) -> Tensor:
     """Attend. Keys and values may have fewer heads than the queries."""
     repeats = query.shape[1] // key.shape[1]
-    dense = isinstance(mask, Tensor)
-    # Only the half-precision kernels without a mask read grouped heads on a GPU.
-    if repeats > 1 and (dense or (query.is_cuda and (query.itemsize > 2 or query.shape[3] > 256))):
+    if repeats > 1 and not _reads_grouped_heads(query, value, mask):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     return scaled_dot_product_attention(
         query,
@@ -52,88 +46,68 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: 
     )
 
 
-def _can_read(mask: Tensor) -> bool:
-    return not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _examine(mask: Tensor) -> bool | None:
-    """Return None for a mask that hides nothing, True for the causal one, and else False."""
-    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-    is_open, is_causal = torch.stack([mask.all(), (mask == causal).all()]).tolist()
-    return None if is_open else is_causal
-
-
-def simplified_mask(mask: Tensor) -> Mask:
-    """Examine a mask once, even if it enters many graphs, as it does under checkpointing."""
-    if not _can_read(mask):
-        return mask
-    version = object() if mask.is_inference() else mask._version
-    if mask not in _examined or _examined[mask][0] != version:
-        _examined[mask] = version, _examine(mask)
-    verdict = _examined[mask][1]
-    return mask if verdict is False else verdict
-
-
-def _remembering(build: Callable[..., Tensor]) -> Callable[..., Mask]:
-    """Wrap a function from sizes to a mask, so that it runs again only if the mask is needed."""
-    verdicts: dict[tuple[int, ...], Mask] = {}
-
-    def mask_for_sizes(*sizes: int) -> Mask:
-        if sizes in verdicts:
-            return build(*sizes) if verdicts[sizes] is False else verdicts[sizes]
-        dense = build(*sizes)
-        mask = simplified_mask(dense)
-        if _can_read(dense):
-            verdicts[sizes] = False if mask is dense else mask
-        return mask
-
-    return mask_for_sizes
+def _reads_grouped_heads(query: Tensor, value: Tensor, mask: Mask) -> bool:
+    """Whether a fused kernel does. On a GPU, only those for narrow heads in half precision do."""
+    width = query.shape[3]
+    if isinstance(mask, Tensor) or value.shape[3] != width:
+        return False
+    return not query.is_cuda or (query.itemsize == 2 and width <= 256)
 
 
 def speed_up_attention(program: Program) -> None:
-    simplify = functools.cache(functools.partial(_simplify, program))
-    for node in list(program.fragments):
-        if node.target is not _ATTENTION or program.fragments[node].ordered:
-            continue
-        given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
-        query, key, value = (given.pop(name) for name in _ARGUMENTS[:3])
-        mask, causal = given.pop("attn_mask", None), given.pop("is_causal", False)
-        try:
-            q, k, v = (shape_of(example(x)) for x in (query, key, value))
-        except Unsupported:
-            continue
-        given.pop("enable_gqa", None)
-        regular = len(q) == len(k) == 4 and k == v and q[0] == k[0] and q[1] != 1
-        if not regular or not isinstance(causal, bool) or (mask and causal):
-            continue
-        before = node.all_input_nodes
-        grouped = _before_repeat(key, program), _before_repeat(value, program)
-        if len({example(x).shape[1] for x in grouped}) == 1:
-            key, value = grouped
-        if mask and _may_be_causal(mask, (q[2], k[2]), program):
-            mask = simplify(mask)
-        with program.graph.inserting_before(node):
-            inputs = [_as_computed(x, node, program) for x in (query, key, value)]
-        node.target, node.args, node.kwargs = attention, (*inputs, mask or causal or None), given
-        for source in before:
-            program.remove(source)
+    simplified = functools.cache(functools.partial(simplify, program))  # layers share their masks
+    for node, fragment in list(program.fragments.items()):
+        if node.target is _ATTENTION and not fragment.ordered:
+            _speed_up(node, simplified, program)
 
 
-def _may_be_causal(mask: fx.Node, lengths: ir.Shape, program: Program) -> bool:
-    spelled_out = example(mask).dtype == torch.bool and shape_of(example(mask))[-2:] == lengths
-    return spelled_out and not program.changed & storages(mask)
+def _speed_up(node: fx.Node, simplified: Callable[[fx.Node], fx.Node], program: Program) -> None:
+    options = by_name(_ARGUMENTS, node.args, node.kwargs)
+    query, key, value = (options.pop(name) for name in ("query", "key", "value"))
+    mask, causal = options.pop("attn_mask", None), options.pop("is_causal", False)
+    options.pop("enable_gqa", None)
+    if not _is_regular(query, key, value) or not isinstance(causal, bool) or (mask and causal):
+        return
+    grouped = _before_repeat(key, program), _before_repeat(value, program)
+    if len({example(x).shape[1] for x in grouped}) == 1:
+        key, value = grouped
+    if mask and _may_be_causal(mask, query, key, program):
+        mask = simplified(mask)
+    inputs = [_as_computed(x, node, program) for x in (query, key, value)]
+    replaced = node.all_input_nodes
+    node.target, node.args, node.kwargs = attention, (*inputs, mask or causal or None), options
+    for source in replaced:
+        program.remove(source)
+
+
+def _is_regular(query: fx.Node, key: fx.Node, value: fx.Node) -> bool:
+    """Whether each is batch x heads x tokens x width, with at most the keys' heads broadcast."""
+    try:
+        q, k, v = (shape_of(example(x)) for x in (query, key, value))
+    except Unsupported:
+        return False
+    return len(q) == len(k) == len(v) == 4 and k[:3] == v[:3] and q[0] == k[0] and q[1] != 1
+
+
+def _may_be_causal(mask: fx.Node, query: fx.Node, key: fx.Node, program: Program) -> bool:
+    if example(mask).dtype != torch.bool or program.is_changed(mask):
+        return False
+    lengths = tuple(shape_of(example(x))[2] for x in (query, key))
+    return shape_of(example(mask))[-2:] == lengths
 
 
 def _as_computed(x: fx.Node, call: fx.Node, program: Program) -> fx.Node:
-    """Make autocast's conversion explicit, so that the region before can store the narrow dtype."""
+    """Make autocast's conversion explicit, so that the region before can store the narrow dtype.
+
+    A value that the caller receives too, as in a cache, has to be stored as it is.
+    """
     value, dtype = example(x), example(call).dtype
-    if value.dtype == dtype:
+    if value.dtype == dtype or storages(x) & program.returned():
         return x
+    node = insert_call(call, "to", x, dtype)
     wide = ir.input("#0", shape_of(value), value.dtype)
-    with value.fake_mode:
-        narrow = value.to(dtype)
-    node = program.graph.call_method("to", (x, dtype))
-    return program.add(node, call, narrow, Fragment((wide,), ir.cast(wide, dtype)))
+    program.fragments[node] = Fragment((wide,), ir.cast(wide, dtype))
+    return node
 
 
 def _before_repeat(repeated: fx.Node, program: Program) -> fx.Node:
@@ -143,7 +117,7 @@ def _before_repeat(repeated: fx.Node, program: Program) -> fx.Node:
     while source in program.fragments and program.fragments[source].only_moves:
         chain.append(program.fragments[source])
         source, *others = operands(source)
-        if others or program.changed & (storages(source) | storages(repeated)):
+        if others or program.is_changed(source, repeated):
             break
         result = grouped = chain[-1].inputs[0]
         if grouped.rank != 4 or grouped.shape[1] == heads:
@@ -156,35 +130,3 @@ def _before_repeat(repeated: fx.Node, program: Program) -> fx.Node:
             if result is ir.reshape(spread, shape):
                 return source
     return repeated
-
-
-def _simplify(program: Program, mask: fx.Node) -> fx.Node:
-    """Return a node whose value is the simplified mask."""
-    recipe = _recipe(mask, program)
-    first_use = min(mask.users)
-    with program.graph.inserting_before(first_use):
-        if recipe is None:
-            node = program.graph.call_function(simplified_mask, (mask,))
-        else:
-            node = program.graph.call_function(_remembering(recipe[0]), recipe[1])
-    return program.add(node, mask, example(mask), Fragment(reason=BOOKKEEPING.reason))
-
-
-def _recipe(mask: fx.Node, program: Program) -> tuple[fx.GraphModule, tuple[fx.Node, ...]] | None:
-    """Return a function of sizes alone that builds the mask, if any does, and its arguments."""
-    needed, stack = set(), [mask]
-    while stack:
-        node = stack.pop()
-        if node not in needed:
-            needed.add(node)
-            stack += node.all_input_nodes
-    sizes = tuple(node for node in program.symbols.nodes.values() if node in needed)
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in sizes}
-    for node in sorted(needed.difference(sizes)):
-        fragment = program.fragments.get(node)
-        if fragment is None or fragment.has_effects or program.changed & storages(node):
-            return None
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[mask])
-    return fx.GraphModule({}, graph), sizes

@@ -10,15 +10,8 @@ from torch import fx
 
 from coda_algebra.capture.partition import Group
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import (
-    elements,
-    example,
-    hint,
-    is_pick,
-    operands,
-    storages,
-    tensors,
-)
+from coda_algebra.capture.symbols import elements, hint
+from coda_algebra.capture.values import example, is_pick, operands, storages, tensors
 
 
 @dataclass
@@ -62,6 +55,7 @@ def boundary(group: Group, program: Program, may_defer: bool) -> Boundary:
 
 
 def _cut(outputs: Sequence[fx.Node], members: Sequence[fx.Node]) -> Cut:
+    """Return the cut of those members that the outputs depend on."""
     used = set(outputs)
     for node in reversed(members):
         if node in used:
@@ -84,7 +78,7 @@ def _shared_with_caller(
     wanted: set[fx.Node], inside: set[fx.Node], program: Program
 ) -> set[fx.Node]:
     """Return the values that may overlap in memory with another, where the caller can tell."""
-    returned = set().union(*map(storages, program.graph.output_node().all_input_nodes))
+    returned = program.returned()
     piece = {}  # the results of one split do not overlap
     for node in wanted:
         if returned & storages(node):
@@ -101,9 +95,11 @@ def _stays_a_view(
     shared: set[fx.Node],
     program: Program,
 ) -> bool:
+    """Whether a region's own copy of a view would lose an alias, or store its values twice."""
     if isinstance(example(node), tuple | list) and program.fragments[node].only_moves:
         return True
-    *moves, root = chain = _moves(node, inside, program)
+    chain = _moves(node, inside, program)
+    *moves, root = chain
     if not moves:
         return False
     return (
@@ -123,20 +119,14 @@ def _is_bystander(node: fx.Node, needed: list[fx.Node], group: Group, program: P
     inside = set(group.members)
     if any(user.op != "output" for user in node.users if user not in inside):
         return False
-    products = [x for x in _cut([node], group.members).members if program.fragments[x].products]
-    if not products or any(
-        program.changed & storages(x) for x in _cut([node], group.members).inputs
-    ):
+    cut = _cut([node], group.members)
+    products = [x for x in cut.members if program.fragments[x].products]
+    if not products or program.is_changed(*cut.inputs):
         return False
     gemm = tensors(products[-1])[0]
     if gemm.ndim < 2 or elements(tensors(node)[0]) != elements(gemm):
         return False
     rows = elements(gemm) // hint(gemm.shape[-1])
-    others = [
-        x for x in needed if x is not node and products[-1] in _cut([x], group.members).members
-    ]
-    return (
-        bool(others)
-        and rows < elements(gemm)
-        and all(elements(tensors(x)[0]) <= rows for x in others)
-    )
+    fed = [x for x in needed if x is not node and products[-1] in _cut([x], group.members).members]
+    sizes = [elements(tensors(x)[0]) for x in fed]
+    return bool(sizes) and max(sizes) <= rows < elements(gemm)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -12,7 +13,7 @@ import torch
 import torch._dynamo
 from torch import fx, nn
 
-from coda_algebra.capture.dynamo import traced
+from coda_algebra.capture.dynamo import traced, without_garbage_collection
 from coda_algebra.capture.errors import CaptureWarning
 from coda_algebra.capture.fusion import Options, fuse
 from coda_algebra.capture.twin import twin_of
@@ -27,21 +28,28 @@ def backend(
     unknown = set(options or ()) - {"defer"}
     if unknown:
         raise ValueError(f"the coda backend has one option, 'defer', but got {sorted(unknown)}")
-    return lower(module, Options(**options or {}))
+    return _compile_graph(module, Options(**options or {}))
 
 
 if "coda" not in torch.compiler.list_backends():  # an installed package has an entry point
     torch._dynamo.register_backend(backend, name="coda")  # type: ignore[arg-type]
 
 
-def lower(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
+def _compile_graph(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     try:
-        fused = fuse(module, for_graph(module, options))
+        with without_garbage_collection():
+            fused = fuse(module, for_graph(module, options))
         forward = fx.GraphModule(module, fused.graph).forward
     except Exception as error:
-        warnings.warn(f"a graph runs unfused, as capturing it failed: {error!r}", CaptureWarning, 1)
+        message = f"a graph runs unfused, as capturing it failed: {error!r}"
+        warnings.warn(message, CaptureWarning, stacklevel=1)
         return module.forward
-    prepare = functools.cache(fused.prepare)  # not here, where Dynamo would wrap its errors
+
+    @functools.cache
+    def prepare() -> None:
+        """Runs in the first call and not here, where Dynamo would wrap its errors."""
+        with without_garbage_collection():
+            fused.prepare()
 
     def run(*inputs: Any) -> Any:
         prepare()
@@ -53,9 +61,8 @@ def lower(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
 def for_graph(module: fx.GraphModule, options: Options) -> Options:
     """Defer nothing ahead of a graph break: the next graph would have to trace the stand-in."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    return Options(
-        options.defer and reason is not None and not reason.graph_break, options.arguments
-    )
+    is_last = reason is not None and not reason.graph_break
+    return dataclasses.replace(options, defer=options.defer and is_last)
 
 
 def argument_names(function: Callable[..., Any]) -> list[str]:
@@ -82,4 +89,4 @@ def compile(target: Target, *, defer: bool = True) -> Target:
 
 def _compile_function(function: Callable[..., Any], defer: bool) -> Callable[..., Any]:
     options = Options(defer, argument_names(function))
-    return traced(function, lambda module, example_inputs: lower(module, options))
+    return traced(function, lambda module, example_inputs: _compile_graph(module, options))

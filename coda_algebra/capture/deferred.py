@@ -100,11 +100,10 @@ class Deferred(Tensor):
             return Deferred(lambda: x._value().to(dtype, copy=True), x.shape, dtype, x.device)
         values, options = pytree.tree_map_only(Deferred, Deferred._value, (args, kwargs))
         result = func(*values, **options)
-        return (
-            x
-            if func._schema.is_mutable and isinstance(x, Deferred) and result is values[0]
-            else result
-        )
+        wrote_to_us = func._schema.is_mutable and isinstance(x, Deferred) and result is values[0]
+        return x if wrote_to_us else result
+
+    # The methods below read a tensor's memory without dispatching an op.
 
     def _plain(self) -> Tensor:
         return self._value().detach().requires_grad_(self.requires_grad)
@@ -136,9 +135,8 @@ class Deferred(Tensor):
 
 def _only_converts(x: Deferred, options: dict[str, Any]) -> bool:
     unread = not isinstance(x._source, Tensor)
-    return (
-        unread and options.get("dtype") is not None and options.get("device", x.device) == x.device
-    )
+    stays = options.get("device", x.device) == x.device
+    return unread and stays and options.get("dtype") is not None
 
 
 class _Defer(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,10 @@ from torch import Tensor, fx
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.tokens import is_weight_product
-from coda_algebra.capture.values import example, operands, shape_of
+from coda_algebra.capture.symbols import shape_of
+from coda_algebra.capture.values import by_name, example, operands
+
+Value = TypeVar("Value", Tensor, ir.Node)
 
 _DRAW = Fragment(reason="random numbers are drawn by PyTorch, as they are in eager", random=True)
 
@@ -22,7 +24,7 @@ def dropout_mask(shape: list[int], dtype: torch.dtype, device: torch.device, p: 
     return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), p, True)[1]
 
 
-def apply_dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
+def apply_dropout(x: Value, keep: Value, p: float) -> Value:
     return x * keep * (1 / (1 - p))
 
 
@@ -32,22 +34,18 @@ def split_dropout(program: Program) -> None:
     for node, fragment in list(program.fragments.items()):
         if node.target is F.dropout and fragment.random and after_gemm.intersection(operands(node)):
             _split(node, program)
-        fragment = program.fragments[node]
-        fuses = fragment.result is not None and all(map(is_weight_product, fragment.products))
+            fragment = program.fragments[node]
+        fuses = fragment.result is not None and fragment.has_only_weight_products
         if fuses and (fragment.products or after_gemm.intersection(operands(node))):
             after_gemm.add(node)
 
 
 def _split(node: fx.Node, program: Program) -> None:
-    given: dict[str, Any] = dict(zip(("input", "p"), node.args, strict=False)) | dict(node.kwargs)
+    given = by_name(("input", "p"), node.args, node.kwargs)
     source, p = given["input"], given.get("p", 0.5)
     x = example(source)
-    if (
-        not isinstance(p, float)
-        or p == 1
-        or program.fragments[node].writes
-        or not x.is_contiguous()
-    ):
+    in_place = bool(program.fragments[node].writes)
+    if not isinstance(p, float) or p == 1 or in_place or not x.is_contiguous():
         return
     shape = shape_of(x)
     with program.graph.inserting_before(node), x.fake_mode:
@@ -56,4 +54,4 @@ def _split(node: fx.Node, program: Program) -> None:
         program.add(mask, node, torch.empty_like(x, dtype=torch.bool), _DRAW)
     value, keep = ir.input("#0", shape, x.dtype), ir.input("#1", shape, torch.bool)
     node.target, node.args, node.kwargs = apply_dropout, (source, mask, p), {}
-    program.fragments[node] = Fragment((value, keep), value * keep * (1 / (1 - p)))
+    program.fragments[node] = Fragment((value, keep), apply_dropout(value, keep, p))

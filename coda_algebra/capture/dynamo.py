@@ -50,7 +50,7 @@ def _with_our_settings(trace_frame: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(trace_frame)
     def trace(*args: Any, **kwargs: Any) -> Any:
-        with _settings(), _without_fake_tracebacks(), _without_garbage_collection():
+        with _settings(), _without_fake_tracebacks(), without_garbage_collection():
             return trace_frame(*args, **kwargs)
 
     return trace
@@ -92,8 +92,8 @@ def _without_fake_tracebacks() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Tracing a deep model makes many live objects, which the collector would keep scanning."""
+def without_garbage_collection() -> Iterator[None]:
+    """Tracing and planning make many live objects, which the collector would keep scanning."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import traceback
 
-from coda_algebra.capture.values import user_line
+from coda_algebra.capture.origins import user_line
 
 _FAKE = re.compile(
     r"FakeTensor\(\.\.\., (?:device='([^']*)', )?size=\(([^)]*)\)(?:, dtype=torch\.(\w+))?"
 )
-_CAUSE = re.compile(r"got (\w+)\((['\"])(.*?)\2\)", re.DOTALL)
+_CAUSE = re.compile(r"got \w+\((['\"])(?P<message>.*?)\1\)", re.DOTALL)
 
 
 class CaptureError(RuntimeError):
@@ -24,16 +24,26 @@ class CaptureWarning(UserWarning):
 def explained(error: Exception) -> CaptureError:
     """Rewrite an error that Dynamo met while running an op on fake tensors."""
     text = str(error)
-    if found := _CAUSE.search(text):
-        cause = found[3]
-    else:
-        cause = (re.findall("Explanation: (.*)", text) or text.splitlines())[0]
-    cause = re.sub(r"Unhandled FakeTensor Device Propagation for [^,]*, ", "", cause)
     operands = [
         f"{dtype or 'float32'}[{size.rstrip(',')}] on {device or 'cpu'}"
         for device, size, dtype in _FAKE.findall(" ".join(text.split()))
     ]
     stack = [*traceback.extract_stack(), *(getattr(error, "real_stack", None) or [])]
     line = user_line("".join(traceback.format_list(stack)))
-    details = [f"at {line}" if line else "", f"with {', '.join(operands)}" if operands else ""]
-    return CaptureError("\n  ".join(filter(None, [cause, *details])))
+    lines = [_cause(text)]
+    if line:
+        lines.append(f"at {line}")
+    if operands:
+        lines.append(f"with {', '.join(operands)}")
+    return CaptureError("\n  ".join(lines))
+
+
+def _cause(text: str) -> str:
+    """Return the op's own message, or failing that, Dynamo's."""
+    if found := _CAUSE.search(text):
+        cause = found["message"]
+    elif found := re.search("Explanation: (.*)", text):
+        cause = found[1]
+    else:
+        cause = text.partition("\n")[0]
+    return re.sub(r"Unhandled FakeTensor Device Propagation for [^,]*, ", "", cause)

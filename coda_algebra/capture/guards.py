@@ -5,17 +5,16 @@ Asking a symbolic value for a Python one, with `int`, `float` or `bool`, is what
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 import sympy
 import torch
-from torch import SymFloat, fx
+from torch import SymFloat, SymInt, fx
 
 from coda_algebra import ir
-from coda_algebra.capture.fragments import Fragment
-from coda_algebra.capture.tokens import is_weight_product
-from coda_algebra.capture.values import Symbols, example, hint, is_parameter, op_name, operands
+from coda_algebra.capture.fragments import Fragment, is_weight_product
+from coda_algebra.capture.symbols import Symbols, hint
+from coda_algebra.capture.values import example, is_parameter, op_name, operands
 
 
 def fix_module_constants(graph: fx.Graph) -> None:
@@ -25,25 +24,32 @@ def fix_module_constants(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_method", target="item"):
         (source,), value = node.all_input_nodes, example(node)
         if isinstance(value, SymFloat) and value.node.hint is not None and "modules" in source.name:
-            replace = functools.partial(_replaced, node, float(value))
-            for user in list(node.users):
-                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), replace)
-            graph.erase_node(node)
+            _replace_by_constant(node, float(value))
 
 
-def _replaced(old: fx.Node, constant: float, node: fx.Node) -> fx.Node | float:
-    return constant if node is old else node
+def _replace_by_constant(node: fx.Node, constant: float) -> None:
+    for user in list(node.users):
+        arguments = user.args, user.kwargs
+        user.args, user.kwargs = fx.map_arg(arguments, lambda x: constant if x is node else x)
+    node.graph.erase_node(node)
 
 
 def equate_factors(symbols: Symbols) -> None:
     """Where Dynamo knows only that `a * b == c * d`, as of flattened labels, match the factors."""
-    sizes = {symbol: example(node) for symbol, node in symbols.nodes.items()}
-    guards = next(iter(sizes.values())).node.shape_env.guards if sizes else ()
-    for equation in [guard.expr for guard in guards if isinstance(guard.expr, sympy.Eq)]:
-        sides = ({ir.symbol(s.name) for s in side.free_symbols} for side in equation.args)
-        left, right = ([sizes[symbol] for symbol in sizes if symbol in side] for side in sides)
+    sizes = {symbol.name: example(node) for symbol, node in symbols.nodes.items()}
+    if not sizes:
+        return
+
+    def factors(side: sympy.Expr) -> list[SymInt]:
+        names = {symbol.name for symbol in side.free_symbols}
+        return sorted((size for name, size in sizes.items() if name in names), key=hint)
+
+    shape_env = next(iter(sizes.values())).node.shape_env
+    equations = [guard.expr for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+    for equation in equations:
+        left, right = factors(equation.lhs), factors(equation.rhs)
         if len(left) == len(right) > 1:
-            for a, b in zip(sorted(left, key=hint), sorted(right, key=hint), strict=True):
+            for a, b in zip(left, right, strict=True):
                 if hint(a) == hint(b):
                     bool(a == b)
 
@@ -55,7 +61,8 @@ def fix_widths(fragments: Mapping[fx.Node, Fragment], symbols: Symbols) -> bool:
     for node, fragment in fragments.items():
         for product in filter(is_weight_product, fragment.products):
             rows |= _symbols_in(product.shape[:-1])
-            if op_name(node) == "addmm" or not is_parameter(operands(node)[0]):  # unless `w @ x.T`
+            # In `w @ x.T` the right operand holds tokens. The first operand of `addmm` is its bias.
+            if op_name(node) == "addmm" or not is_parameter(operands(node)[0]):
                 widths |= _symbols_in(product.inputs[1].shape)
     for symbol in widths - rows:
         int(example(symbols.nodes[symbol]))

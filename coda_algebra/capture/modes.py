@@ -16,6 +16,7 @@ from coda_algebra.capture.values import op_name
 
 _SWITCH = Fragment(reason="it changes how later calls run", ordered=True)
 _TRANSFORMED = Fragment(reason="it runs under a `torch.func` transform", ordered=True)
+# Each takes its setter's arguments, without the last, which is the new value.
 _GETTERS: dict[Any, Any] = {
     torch._C._set_grad_enabled: torch.is_grad_enabled,
     torch.set_autocast_enabled: torch.is_autocast_enabled,
@@ -49,6 +50,14 @@ def calls_in_mode(graph: fx.Graph) -> Iterator[tuple[fx.Node, Fragment | None]]:
             elif name == "_log_api_usage_once":
                 yield node, BOOKKEEPING
             else:
-                if name.endswith("crement_nesting") and "autocast" not in name:
-                    transforms += 1 if name.endswith("increment_nesting") else -1
+                transforms += _transforms_entered(name)
                 yield node, _TRANSFORMED if transforms else None
+
+
+def _transforms_entered(name: str) -> int:
+    """Return 1 for a call that enters a `torch.func` transform, and -1 for one that leaves it."""
+    if "autocast" in name:
+        return 0
+    if name.endswith("increment_nesting"):
+        return 1
+    return -1 if name.endswith("decrement_nesting") else 0

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from coda_algebra.capture.fragments import Fragment
+from coda_algebra.capture.fragments import Fragment, is_weight_product
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.tokens import is_weight_product
 from coda_algebra.capture.values import is_parameter, is_pick, operands, storages, tensors
+from coda_algebra.ir import Node
 
 PREPARATION = "it prepares masks, tables or labels, and reads no activation or weight"
 _BATCHED = "both operands change from one batch entry to the next, so neither is a weight"
+_FEWEST_OPS = 4  # in a row kernel with no GEMM beside it
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Partition:
 
 
 def partition(program: Program) -> Partition:
+    """Also marks, in `program.changed`, the private writes that no region takes."""
     while True:
         reasons = _reasons_to_stay(program)
         groups = []
@@ -52,7 +54,7 @@ def partition(program: Program) -> Partition:
         ]
         if not late:
             return Partition(groups, reasons)
-        program.changed.update(*(storages(operands(node)[0]) for node in late))
+        program.changed |= storages(*(operands(node)[0] for node in late))
 
 
 def _holds_data(node: fx.Node) -> bool:
@@ -79,9 +81,9 @@ def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
             reasons[node] = fragment.reason
         elif program.is_visible_write(node):
             reasons[node] = "it changes in place a tensor that is also seen elsewhere"
-        elif program.is_view(node) and program.changed & storages(node):
+        elif program.is_view(node) and program.is_changed(node):
             reasons[node] = "it is a view of a tensor that is changed in place"
-        elif not all(map(is_weight_product, fragment.products)):
+        elif not fragment.has_only_weight_products:
             reasons[node] = _BATCHED
         elif _is_free_slice(node, fragment) and not follows_fusible:
             reasons[node] = PREPARATION
@@ -115,18 +117,21 @@ def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:
         for node in [node for node, group in waiting.items() if group.before]:
             del waiting[node]
 
+    def wait(node: fx.Node) -> None:
+        """Add a call to the waiting groups that share an activation with it, and merge those."""
+        links = [x for x in operands(node) if not is_parameter(x) and reasons.get(x) != PREPARATION]
+        linked = dict.fromkeys(waiting[x] for x in links if x in waiting)
+        group, *others = linked or [Group()]
+        for other in others:
+            group.members += other.members
+            waiting.update({x: group for x, owner in waiting.items() if owner is other})
+        group.members.append(node)
+        waiting.update(dict.fromkeys([*links, node], group))
+
     for node in program.graph.nodes:
         fragment = program.fragments.get(node)
         if fragment and node not in reasons:
-            links = [
-                x for x in operands(node) if not is_parameter(x) and reasons.get(x) != PREPARATION
-            ]
-            group, *others = dict.fromkeys([waiting[x] for x in links if x in waiting] or [Group()])
-            for other in others:
-                group.members += other.members
-                waiting.update({x: group for x, owner in waiting.items() if owner is other})
-            group.members.append(node)
-            waiting.update(dict.fromkeys([*links, node], group))
+            wait(node)
         elif node.op == "output" or (fragment and (fragment.ordered or fragment.writes)):
             run(list(waiting.values()), node)
         else:
@@ -150,17 +155,15 @@ def _reason_not_to_fuse(group: Group, program: Program) -> str:
 def _deserves_row_kernel(group: Group, program: Program) -> bool:
     """Whether calls reduce rows of a fixed width and do other work too, as a norm does."""
     neighbours = {x for node in group.members for x in (*node.all_input_nodes, *node.users)}
-    products = (
-        p for x in neighbours if x in program.fragments for p in program.fragments[x].products
-    )
-    if not all(map(is_weight_product, products)):
+    calls = [program.fragments[x] for x in neighbours if x in program.fragments]
+    if not all(call.has_only_weight_products for call in calls):
         return False  # attention written out: its rows are as long as the sequence
     nodes = [x for node in group.members for x in program.fragments[node].nodes]
-    reduces = any(
-        x.op in ("sum", "max")
-        and x.rank > 1
-        and x.attrs[0] == (x.rank - 1,)
-        and isinstance(x.inputs[0].shape[-1], int)
-        for x in nodes
-    )
-    return reduces and sum(x.op not in ("const", "reshape", "permute") for x in nodes) > 3
+    work = [x for x in nodes if x.op not in ("const", "reshape", "permute")]
+    return len(work) >= _FEWEST_OPS and any(map(_reduces_fixed_rows, work))
+
+
+def _reduces_fixed_rows(node: Node) -> bool:
+    if node.op not in ("sum", "max") or node.rank < 2:
+        return False
+    return node.attrs[0] == (node.rank - 1,) and isinstance(node.inputs[0].shape[-1], int)

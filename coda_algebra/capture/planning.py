@@ -37,9 +37,8 @@ def plan(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     if isinstance(target, nn.Module):
         target = untwinned(target)
         target, args, kwargs = _on_one_device(target, args, kwargs)
-    options = Options(
-        True, argument_names(target.forward if isinstance(target, nn.Module) else target)
-    )
+    function = target.forward if isinstance(target, nn.Module) else target
+    options = Options(arguments=argument_names(function))
     try:
         parts = _whole(target, args, kwargs, options)
     except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
@@ -105,5 +104,5 @@ def _on_one_device(module: nn.Module, args: Any, kwargs: Any) -> tuple[nn.Module
 def _on_meta(x: Tensor) -> Tensor:
     if x.is_meta:
         return x
-    twin = torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
-    return nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin
+    meta = torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
+    return nn.Parameter(meta, x.requires_grad) if isinstance(x, nn.Parameter) else meta

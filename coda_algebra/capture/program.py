@@ -8,18 +8,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import SymInt, fx
 
-from coda_algebra.capture.fragments import BOOKKEEPING, Fragment, Translator
+from coda_algebra.capture.fragments import BOOKKEEPING, Fragment
 from coda_algebra.capture.guards import equate_factors, fix_module_constants, fix_widths
 from coda_algebra.capture.modes import calls_in_mode
-from coda_algebra.capture.values import (
-    Symbols,
-    example,
-    is_pick,
-    op_name,
-    operands,
-    size_of,
-    storages,
-)
+from coda_algebra.capture.respelling import respell
+from coda_algebra.capture.symbols import Symbols, size_of
+from coda_algebra.capture.translation import Translator
+from coda_algebra.capture.values import describe_as, example, is_pick, op_name, operands, storages
 from coda_algebra.capture.writes import resolve_writes
 from coda_algebra.ir.aten import Unsupported
 
@@ -34,19 +29,25 @@ class Program:
     untracked: set[fx.Node] = field(default_factory=set)
     """The calls that run while autograd is off."""
 
+    def returned(self) -> set[int]:
+        """Return the storages that the graph hands to its caller."""
+        return storages(*self.graph.output_node().all_input_nodes)
+
+    def is_changed(self, *nodes: fx.Node) -> bool:
+        """Whether any of these values is written in place where that can be seen."""
+        return not self.changed.isdisjoint(storages(*nodes))
+
     def is_visible_write(self, node: fx.Node) -> bool:
-        written = (operands(node)[i] for i in self.fragments[node].writes)
-        return any(self.changed & storages(target) for target in written)
+        return self.is_changed(*(operands(node)[i] for i in self.fragments[node].writes))
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether a node's value shares memory with one of its operands."""
-        return any(storages(node) & storages(source) for source in operands(node))
+        return not storages(node).isdisjoint(storages(*node.all_input_nodes))
 
     def add(self, node: fx.Node, like: fx.Node, value: object, fragment: Fragment) -> fx.Node:
         """Describe a new node, which comes from the same line of the source as `like`."""
-        node.meta.update(example_value=value, stack_trace=like.meta.get("stack_trace"))
         self.fragments[node] = fragment
-        return node
+        return describe_as(node, value, like)
 
     def remove(self, node: fx.Node) -> None:
         """Erase a call if it is unused and has no effects, and then those that only it used."""
@@ -64,14 +65,15 @@ def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None
     """Translate every call. `visit` sees each one under the autocast and grad state it runs in."""
     fix_module_constants(graph)
     equate_factors(Symbols(graph))
+    dropped = respell(graph)
     program = _translate(graph, translate, visit)
     if fix_widths(program.fragments, program.symbols):
         program = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)
     program.changed = resolve_writes(graph, program.fragments, program.untracked)
-    for node, fragment in reversed(list(program.fragments.items())):
-        if fragment.result is not None:
-            program.remove(node)
+    translated = [node for node, call in program.fragments.items() if call.result is not None]
+    for node in reversed(dropped + translated):
+        program.remove(node)
     return program
 
 
@@ -79,29 +81,10 @@ def _translate(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node]
     program = Program(graph, Symbols(graph))
     for node, fragment in calls_in_mode(graph):
         visit(node)
-        if node.target is torch.cat:
-            _drop_empty_parts(node, program)
         program.fragments[node] = fragment or _fragment(node, program, translate)
         if not torch.is_grad_enabled():
             program.untracked.add(node)
     return program
-
-
-def _drop_empty_parts(node: fx.Node, program: Program) -> None:
-    """The IR has no empty tensors, and joining one (an unfilled cache, say) adds nothing."""
-    parts = node.args[0] if node.args else None
-    if not isinstance(parts, list | tuple):
-        return
-    empty = [x for x in parts if _is_empty(example(x)) and example(x).dtype == example(node).dtype]
-    kept = [x for x in parts if x not in empty]
-    if empty and any(example(x).dtype == example(node).dtype for x in kept):
-        node.update_arg(0, kept)
-        for x in empty:
-            program.remove(x)
-
-
-def _is_empty(x: torch.Tensor) -> bool:
-    return any(isinstance(size, int) and size == 0 for size in x.shape)
 
 
 def _fragment(node: fx.Node, program: Program, translate: Translator) -> Fragment:

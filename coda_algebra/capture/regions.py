@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import fx
 
 from coda_algebra import ir
 from coda_algebra.capture.boundary import Cut
+from coda_algebra.capture.origins import origin, user_name
 from coda_algebra.capture.program import Program
+from coda_algebra.capture.symbols import shape_of
 from coda_algebra.capture.tokens import generalize
-from coda_algebra.capture.values import example, is_pick, operands, origin, shape_of, user_name
+from coda_algebra.capture.values import example, is_pick, operands
 from coda_algebra.ir import Node, Size
 from coda_algebra.planner import Region
 
@@ -32,16 +34,19 @@ class Traced:
 class Regions:
     """Builds the regions of one program. Cuts that make the same calls are built once."""
 
-    def __init__(self, program: Program, arguments: Sequence[str]) -> None:
-        self.program, self.arguments = program, arguments
-        self.known: dict[Any, Traced] = {}
+    def __init__(
+        self, program: Program, arguments: Sequence[str], known: dict[Hashable, Traced]
+    ) -> None:
+        self.program, self.arguments, self.known = program, arguments, known
 
     def __call__(self, cut: Cut) -> Traced:
         index = {node: i for i, node in enumerate([*cut.inputs, *cut.members])}
-        calls = tuple(
-            (n.args[1] if is_pick(n) else self.program.fragments[n], *map(index.get, operands(n)))
-            for n in cut.members
-        )
+
+        def wired(node: fx.Node) -> tuple[Any, ...]:
+            meaning = node.args[1] if is_pick(node) else self.program.fragments[node]
+            return meaning, *(index[source] for source in operands(node))
+
+        calls = tuple(map(wired, cut.members))
         key = calls, tuple(map(index.get, cut.outputs)), self.requires_grad(cut)
         if key not in self.known:
             self.known[key] = self.build(cut)
@@ -92,6 +97,13 @@ class Regions:
         for node, value in values.items():
             name = user_name(node, self.arguments)
             if name and isinstance(value, Node) and value not in names:
-                choices = (name if n == 1 else f"{name}_{n}" for n in range(1, len(values) + 2))
-                names[value] = next(choice for choice in choices if choice not in names.values())
+                names[value] = _unused(name, names.values())
         return names
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    choice, count = name, 1
+    while choice in taken:
+        count += 1
+        choice = f"{name}_{count}"
+    return choice

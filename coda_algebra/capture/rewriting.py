@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, fx
 
 from coda_algebra.capture.attention import is_attention
@@ -18,7 +17,8 @@ from coda_algebra.capture.deferred import defer
 from coda_algebra.capture.partition import Group
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.regions import Regions, Traced
-from coda_algebra.capture.values import example, hint, shape_of, storages
+from coda_algebra.capture.symbols import hint, shape_of
+from coda_algebra.capture.values import example, operands, storages
 from coda_algebra.planner import Region, plan_region
 from coda_algebra.runtime.function import Bound, bind
 
@@ -26,8 +26,8 @@ from coda_algebra.runtime.function import Bound, bind
 def tolerate_any_strides(node: fx.Node, program: Program) -> None:
     """Attention's result takes its layout from operands whose layout the regions chose."""
     if node.op == "call_method" and node.target in ("view", "view_as"):
-        keeps_dtype = example(node).dtype == example(node.args[0]).dtype  # type: ignore[arg-type]
-        if keeps_dtype and not program.changed & storages(node) and "size" not in node.kwargs:
+        keeps_dtype = example(node).dtype == example(operands(node)[0]).dtype
+        if keeps_dtype and not program.is_changed(node) and "size" not in node.kwargs:
             node.target = node.target.replace("view", "reshape")
 
 
@@ -52,7 +52,8 @@ def laid_out(x: Tensor, order: list[int]) -> Tensor:
     """Return `x` with its axes dense in memory, from the slowest in `order` to the fastest."""
     if x.permute(order).is_contiguous():
         return x
-    return x.permute(order).contiguous().permute(sorted(range(x.ndim), key=order.__getitem__))
+    inverse = [order.index(axis) for axis in range(x.ndim)]
+    return x.permute(order).contiguous().permute(inverse)
 
 
 class Rewriter:
@@ -61,7 +62,7 @@ class Rewriter:
         self.runner = functools.cache(_runner)
 
     def replace(self, group: Group, may_defer: bool) -> dict[fx.Node, Region]:
-        """Put a group's region in place of its members. Return the call, with its region."""
+        """Put a group's region in place of its members. Return any call, with its region."""
         edge = boundary(group, self.program, may_defer)
         new: dict[fx.Node, fx.Node] = {}
         calls = {}
@@ -88,21 +89,19 @@ class Rewriter:
     def call(self, cut: Cut, new: dict[fx.Node, fx.Node]) -> fx.Node:
         traced = self.regions(cut)
         saves = any(traced.region.requires_grad)
-        inputs = [self.unshared(x, x) if saves else x for x in cut.inputs]
+        # A region may save what eager does not, so it shares nothing that is written in place.
+        inputs = [self.copy(x) if saves and self.program.is_changed(x) else x for x in cut.inputs]
         call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *inputs))
         for i, (old, position) in enumerate(zip(cut.outputs, traced.positions, strict=True)):
             node = self.graph.call_function(operator.getitem, (call, position))
-            repeated = position in traced.positions[:i]
-            node = (
-                self.graph.call_method("clone", (node,)) if repeated else self.unshared(node, old)
-            )
+            is_repeat = position in traced.positions[:i]
+            if is_repeat or self.program.is_changed(old):
+                node = self.copy(node)
             new[old] = self.with_eager_layout(node, old, cut)
         return call
 
-    def unshared(self, node: fx.Node, traced: fx.Node) -> fx.Node:
-        """Copy a value that is written in place, since a region may save what eager does not."""
-        is_written = self.program.changed & storages(traced)
-        return self.graph.call_method("clone", (node,)) if is_written else node
+    def copy(self, node: fx.Node) -> fx.Node:
+        return self.graph.call_method("clone", (node,))
 
     def with_eager_layout(self, node: fx.Node, old: fx.Node, cut: Cut) -> fx.Node:
         x = example(old)
@@ -116,8 +115,7 @@ class Rewriter:
     def call_later(self, cut: Cut) -> fx.Node:
         traced, result = self.regions(cut), example(cut.outputs[0])
         run, dtype = self.runner(traced), result.dtype
-        given = set().union(*map(storages, self.graph.find_nodes(op="placeholder")))
-        given.update(*map(storages, self.graph.output_node().all_input_nodes))
+        given = storages(*self.graph.find_nodes(op="placeholder")) | self.program.returned()
         watched = [i for i, x in enumerate(cut.inputs) if given & storages(x)]
 
         def deferred_region(shape: list[int], sizes: Sequence[int], *inputs: Tensor) -> Tensor:

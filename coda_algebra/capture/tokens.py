@@ -8,7 +8,7 @@ and it is never run at others.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ import sympy
 from networkx.utils import UnionFind
 
 from coda_algebra import ir
+from coda_algebra.capture.fragments import is_weight_product
 from coda_algebra.ir import Node, Shape, Size
 from coda_algebra.planner.token_axes import matching_groups
 
@@ -47,10 +48,8 @@ class General:
             return value
         return value.xreplace({s: self.symbol(s) for s in sorted(value.free_symbols, key=str)})
 
-
-def is_weight_product(node: Node) -> bool:
-    """Whether a node multiplies every row by one matrix."""
-    return node.op == "matmul" and all(size == 1 for size in node.inputs[1].shape[:-2])
+    def renamed_shape(self, node: Node) -> Shape:
+        return tuple(map(self.renamed, node.shape))
 
 
 def _shared_axes(node: Node) -> Iterator[tuple[Axis, Axis]]:
@@ -122,7 +121,9 @@ class _Axes:
 
     def tokens(self, rows: Sequence[Axis], columns: Sequence[Axis]) -> set[Axis]:
         """Return the classes that are rows, or factors or slices of rows, and never columns."""
-        links = self.regrouped + [((a,), (b,)) for p in self.sliced for a, b in (p, p[::-1])]
+        links = list(self.regrouped)
+        for whole, part in self.sliced:
+            links += [((whole,), (part,)), ((part,), (whole,))]
         found, count = set(self.find(rows)), 0
         while count != len(found):
             count = len(found)
@@ -154,7 +155,7 @@ def _token_shapes(nodes: Sequence[Node], general: General) -> dict[Node, Shape]:
                 sizes[axis] = ir.product(map(size, factors[axis]))
             elif axis not in tokens:
                 sizes[axis] = general.renamed(_size(axis))
-            elif axis in longer and isinstance(cut := _cut(longer[axis], axis), int) and cut:
+            elif axis in longer and (cut := _fixed_cut(longer[axis], axis)):
                 sizes[axis] = size(longer[axis]) - cut
             else:
                 sizes[axis] = general.symbol(_size(axis))
@@ -163,8 +164,10 @@ def _token_shapes(nodes: Sequence[Node], general: General) -> dict[Node, Shape]:
     return {n: tuple(size(axes.classes[n, i]) for i in range(n.rank)) for n in nodes}
 
 
-def _cut(whole: Axis, part: Axis) -> Size:
-    return ir.as_size(_size(whole) - _size(part))
+def _fixed_cut(whole: Axis, part: Axis) -> int:
+    """Return how many tokens a slice leaves out, or 0 if that is not a constant."""
+    cut = ir.as_size(_size(whole) - _size(part))
+    return cut if isinstance(cut, int) else 0
 
 
 def _resized(node: Node, inputs: list[Node], shape: Shape, general: General) -> Node:
@@ -188,11 +191,10 @@ def _resized(node: Node, inputs: list[Node], shape: Shape, general: General) -> 
     return ir.rebuild(node, inputs)
 
 
-def _many_tokens(nodes: Sequence[Node], general: General) -> None:
-    shapes = _token_shapes(nodes, general)
-    for node in nodes:
+def _resize(shapes: Mapping[Node, Shape], general: General) -> None:
+    for node, shape in shapes.items():
         inputs = [general.nodes[x] for x in node.inputs]
-        general.nodes[node] = _resized(node, inputs, shapes[node], general)
+        general.nodes[node] = _resized(node, inputs, shape, general)
 
 
 def _one_token(nodes: Sequence[Node], general: General) -> None:
@@ -201,7 +203,7 @@ def _one_token(nodes: Sequence[Node], general: General) -> None:
     weights = set(ir.topological(n.inputs[1] for n in nodes if is_weight_product(n)))
     for node in nodes:
         inputs = [general.nodes[x] for x in node.inputs]
-        shape = tuple(map(general.renamed, node.shape))
+        shape = general.renamed_shape(node)
         if node.op == "input":
             has_tokens = node not in weights
         else:
@@ -213,26 +215,22 @@ def _one_token(nodes: Sequence[Node], general: General) -> None:
         general.nodes[node] = _resized(node, inputs, shape, general)
 
 
-def _as_traced(nodes: Sequence[Node], general: General) -> None:
-    for node in nodes:
-        inputs = [general.nodes[x] for x in node.inputs]
-        shape = tuple(map(general.renamed, node.shape))
-        general.nodes[node] = _resized(node, inputs, shape, general)
-
-
 def generalize(inputs: Sequence[Node], outputs: Sequence[Node]) -> General:
     """Rewrite a region with symbolic token axes, or as it is if they cannot be told apart."""
     nodes = ir.topological([*inputs, *outputs])
     rows = [ir.product(node.shape[:-1]) for node in nodes if is_weight_product(node)]
     general = General()
     try:
-        (_one_token if rows and all(n == 1 for n in rows) else _many_tokens)(nodes, general)
+        if rows and all(count == 1 for count in rows):
+            _one_token(nodes, general)
+        else:
+            _resize(_token_shapes(nodes, general), general)
         if all(_traced_shape(general.nodes[n], general) == n.shape for n in nodes):
             return general
     except ir.ShapeError:
         pass
     general = General()
-    _as_traced(nodes, general)
+    _resize({node: general.renamed_shape(node) for node in nodes}, general)
     return general
 
 

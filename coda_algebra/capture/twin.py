@@ -27,13 +27,14 @@ class _OwnForward:
 
 @functools.cache
 def _twin_class(base: type[nn.Module]) -> type:
-    # Equality makes the twin find what libraries keep in dictionaries keyed by the module.
+    """Return a subclass whose own state is in slots, as its `__dict__` is another module's."""
     members = {
         "__slots__": ("_twin_forward", "_twin_module", "_twin_wrap"),
         "__module__": base.__module__,
         "__doc__": base.__doc__,
         "forward": _OwnForward(base.forward),
         "_replicate_for_data_parallel": lambda twin: untwinned(twin)._replicate_for_data_parallel(),
+        # Equality makes the twin find what libraries keep in dictionaries keyed by the module.
         "__eq__": lambda twin, other: other is twin or other is twin._twin_module,
         "__hash__": lambda twin: hash(twin._twin_module),
         "__reduce_ex__": lambda twin, _: (twin_of, (twin._twin_module, twin._twin_wrap)),

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import fx
 
 from coda_algebra.capture.attention import is_attention
+from coda_algebra.capture.origins import origin
 from coda_algebra.capture.partition import PREPARATION
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import elements, example, hint, op_name, operands, origin, tensors
+from coda_algebra.capture.symbols import elements, hint
+from coda_algebra.capture.values import example, op_name, operands, tensors
 from coda_algebra.planner import Unfused
 
 
@@ -46,7 +49,8 @@ def _entry(name: str, reason: str, nodes: Sequence[fx.Node], program: Program) -
 def _flops(node: fx.Node, program: Program) -> int:
     """Count the multiplications and additions of matrix products. Attention is counted unmasked."""
     if is_attention(node) and len(node.args) > 1:
-        return 4 * elements(example(node)) * hint(example(node.args[1]).shape[-2])  # type: ignore[arg-type]
+        key: Any = node.args[1]
+        return 4 * elements(example(node)) * hint(example(key).shape[-2])
     return sum(
         2 * program.symbols.traced_value((*product.shape, product.inputs[0].shape[-1]))
         for product in program.fragments[node].products

@@ -7,7 +7,7 @@ from models import zoo
 from models.parity import assert_matches, leaf
 
 import coda_algebra as ca
-from coda_algebra.capture import attention
+from coda_algebra.capture import attention, masks
 
 
 @pytest.fixture
@@ -21,12 +21,12 @@ def calls(monkeypatch):
             *args, is_causal=is_causal, enable_gqa=enable_gqa, **options
         )
 
-    def read(mask, plain=attention._examine):
+    def read(mask, plain=masks._examine):
         seen["reads"] += 1
         return plain(mask)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
-    monkeypatch.setattr(attention, "_examine", read)
+    monkeypatch.setattr(masks, "_examine", read)
     return seen
 
 
@@ -85,3 +85,11 @@ def test_only_a_repeat_of_each_head_in_turn_is_grouped_attention(repeat, grouped
 
     assert_matches(attend, leaf(2, 4, 5, 8), leaf(2, 2, 5, 8), leaf(2, 2, 5, 8))
     assert calls["attention"] == [(False, True, grouped)]
+
+
+def test_values_may_be_narrower_than_keys(calls):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(5, 5, dtype=torch.bool).tril())
+
+    assert_matches(attend, leaf(2, 2, 5, 8), leaf(2, 2, 5, 8), leaf(2, 2, 5, 4))
+    assert calls["attention"] == [(False, True, False)]

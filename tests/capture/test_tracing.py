@@ -5,16 +5,19 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from models.parity import assert_matches, fused, leaf, left_to_torch, rms_norm, steps, weight
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import coda_algebra as ca
 from coda_algebra.capture import compiling, fusion
 from coda_algebra.capture.errors import CaptureWarning
+from coda_algebra.capture.regions import Regions
 
 
 def block(x, gain, w1, w2):
@@ -109,6 +112,49 @@ def test_equal_layers_share_one_region(regions):
     ca.compile(layers)(leaf(5, 8), *(weight(8, 8) for _ in range(3)))
     assert len(regions[0]) == 3
     assert len(set(regions[0])) == 1
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_equal_layers_are_built_once(checkpointed):
+    def layer(x, w):
+        return F.dropout(x.cumsum(0) @ w, 0.5) @ w
+
+    def layers(x, *weights):
+        for w in weights:
+            x = checkpoint(layer, x, w, use_reentrant=False) if checkpointed else layer(x, w)
+        return x
+
+    with mock.patch.object(Regions, "build", autospec=True, side_effect=Regions.build) as build:
+        assert_matches(layers, leaf(5, 8), *(weight(8, 8) for _ in range(3)))
+    assert build.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x @ w).unflatten(1, (4, 2))[..., [-2], :].tanh(),
+        lambda x, w: (x @ w)[:, [-2, -1]] + 1,
+        lambda x, w: torch.cat([torch.tensor([], dtype=torch.float64), x.float() @ w.float()]),
+    ],
+)
+def test_other_spellings_of_slices_and_joins_fuse(function):
+    args = leaf(5, 8), weight(8, 8)
+    assert_matches(function, *args, tolerance=1e-5)
+    assert set(left_to_torch(ca.plan(function, *args))) <= {"preparation"}
+
+
+@pytest.mark.parametrize("columns", [[1, 2], [2, 1], [-1, 0], [0, 2]])
+def test_a_list_of_columns_is_a_copy_of_them(columns):
+    def pick_and_change(x, w):
+        h = x @ w
+        return h[:, columns].add_(1), h
+
+    assert_matches(pick_and_change, leaf(5, 8), weight(8, 8))
+
+
+def test_a_list_of_columns_past_the_end_is_an_error():
+    with pytest.raises((IndexError, ca.CaptureError), match="out of bounds"):
+        ca.compile(lambda x, w: (x @ w)[:, [7, 8]])(leaf(5, 8), weight(8, 8))
 
 
 def test_dynamo_settings_are_left_as_they_were():

@@ -9,7 +9,15 @@ import pytest
 import torch
 import transformers as hf
 from models import zoo
-from models.parity import assert_as_accurate, assert_matches, fused, regions_run, results, steps
+from models.parity import (
+    assert_as_accurate,
+    assert_matches,
+    fused,
+    left_to_torch,
+    regions_run,
+    results,
+    steps,
+)
 
 import coda_algebra as ca
 from coda_algebra.runtime.function import Bound
@@ -55,6 +63,14 @@ def test_gradient_checkpointing(reentrant, device):
     model = zoo.language_model(device=device)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check(model, device)
+
+
+def test_a_cache_under_autocast_leaves_nothing_more_to_pytorch():
+    model = zoo.language_model(use_cache=True, num_hidden_layers=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        plan = ca.plan(model, **zoo.batch())
+    left = left_to_torch(plan) + left_to_torch(plan, "backward")
+    assert set(left) == {"embedding", "preparation", "attention"}
 
 
 def test_checkpointed_layers_are_fused():
