@@ -113,7 +113,7 @@ def rules(file: Path | None, only: str) -> Result:
 
 @main.command(epilog=_TARGETS)
 @click.option("--html", type=_OUTPUT, metavar="FILE", help="Also draw the plan, as one page.")
-@click.option("--full", is_flag=True, help="Print every region's formulas, and the whole proof.")
+@click.option("--full", is_flag=True, help="Print every step, and the whole proof.")
 @_reported
 @_with_target
 def plan(settings: Settings, html: Path | None, full: bool) -> Result:

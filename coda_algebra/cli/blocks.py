@@ -82,7 +82,8 @@ def coda_layer(
         h = x + F.linear(attended, w_o)
         y = h + gated_mlp(rms_norm(h, gain1), w_gate, w_up, w_down)
         q, k, v = F.linear(rms_norm(y, gain2), w_qkv).chunk(3, -1)
-        return y, rope(q, cos, sin), rope(k, cos, sin), v
+        q_rot, k_rot = rope(q, cos, sin), rope(k, cos, sin)
+        return y, q_rot, k_rot, v
 
     streams = _activations(tokens, hidden), _activations(tokens, hidden)
     qkv = _weight(3 * _heads(hidden, head) * head, hidden)

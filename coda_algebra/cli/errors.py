@@ -43,5 +43,5 @@ def _at(path: str, number: int | None, line: str | None) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
-    matches = difflib.get_close_matches(name, list(known), 1)
+    matches = difflib.get_close_matches(name.lower(), list(known), 1)
     return f"; did you mean {matches[0]!r}?" if matches else ""

@@ -119,15 +119,27 @@ def _config(entries: dict[str, Any], path: Path, home: str, settings: Settings) 
             f"{path} has the model type {kind!r}, which transformers {transformers.__version__} "
             f"does not know{suggestion(kind, known.keys())}"
         )
-    config = factory.from_dict(dict(entries))
+    config = _checked(factory, entries, str(path))
     changes = {factory.attribute_map.get(key, key): x for key, x in settings.values.items()}
     if unknown := [key for key in changes if not hasattr(config, key)]:
         hint = suggestion(unknown[0], vars(config))
         raise InputError(f"the config has no key {unknown[0]!r}{hint}")
     if changes:
-        config = factory.from_dict(_with_layers(entries, config, changes) | changes)
+        config = _checked(
+            factory, _with_layers(entries, config, changes) | changes, f"{path} with --set"
+        )
     config.name_or_path = home
     return config
+
+
+def _checked(factory: Any, entries: dict[str, Any], source: str) -> Any:
+    """transformers validates a config as it makes it, and gives the fault as the error's cause."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    try:
+        return factory.from_dict(dict(entries))
+    except StrictDataclassError as error:
+        raise InputError(f"{source}: {error.__cause__ or error}") from None
 
 
 def _with_layers(entries: dict[str, Any], config: Any, changes: dict[str, Any]) -> dict[str, Any]:

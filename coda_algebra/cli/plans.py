@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 
 from coda_algebra.cli import console, files, targets
@@ -49,4 +50,12 @@ def lowered(settings: Settings, output: Path | None) -> Result:
         return Result(source.rstrip("\n"), data | {"source": source})
     files.write(output, source)
     text = f"wrote {output}, with an autograd function for each region ({len(plan.schedules)})"
+    if output.suffix == ".py" and _is_installed(output.stem):
+        text += f"\nscripts beside it will import it in place of the package {output.stem!r}"
     return Result(text, data | {"path": str(output)})
+
+
+def _is_installed(package: str) -> bool:
+    """Such as `kernels`, which transformers imports if it is there."""
+    found = importlib.util.find_spec(package) if package.isidentifier() else None
+    return found is not None and found.submodule_search_locations is not None

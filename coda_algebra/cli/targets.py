@@ -82,7 +82,8 @@ def plan(target: Target) -> Plan:
     try:
         return depth.extrapolated(target.function, target.layers, traced)
     except Exception as error:
-        if "meta" in str(error).lower():
+        cause = str(error).partition("\n")[0]  # later lines name the device of every operand
+        if "meta" in cause.lower():
             error.add_note("  the example inputs hold no values; --device cpu gives them some")
         raise
 

@@ -98,8 +98,7 @@ def _regrouped(shown: Node, node: Node) -> Node:
     if shown.op == "input" and node.rank == 2:
         return Node("input", (), shown.attrs, node.shape, node.dtype)
     if node.rank > 2:
-        size = ir.const(ir.product(node.shape[2:]))
-        return ir.opaque("groups", [shown, size], node.shape, node.dtype, node.rank)
+        return ir.opaque("groups", [shown, *map(ir.const, node.shape[2:])], node.shape, node.dtype)
     return ir.opaque("flat", [shown], node.shape, node.dtype)
 
 

@@ -117,10 +117,14 @@ class _Namer:
         """What the backward multiplies by a weight is the gradient of that weight's product."""
         if layer := self._only_layer(value):
             return f"d{layer}_acc"
-        # Where several weights read it, their stacked gradient is named after them all.
+        if value.op != "cat":
+            return ""
+        # Several weights read it, and their stacked gradient is named after them all.
         over_rows = [x for x in self.products if x.inputs[0].op == "permute"]
-        stacked = [x for x in over_rows if value.op == "cat" and value in map(_bare, x.inputs)]
-        return _joined(self._name(stacked[0]).removesuffix("_weight"), "acc") if stacked else ""
+        stacked = {x for x in over_rows if value in map(_bare, x.inputs)}
+        scaled = [x for x in self.stored if x.op == "mul" and _bare(x.inputs[0]) in stacked]
+        gradients = [*scaled, *(x for x in self.stored if x in stacked)]
+        return _joined(self._name(gradients[0]).removesuffix("_weight"), "acc") if gradients else ""
 
     def _layer(self, weight: Node) -> str:
         return self._name(weight).removesuffix("_weight") if _bare(weight).op == "input" else ""
@@ -133,7 +137,7 @@ class _Namer:
 
 
 def _joined(*words: str) -> str:
-    return "_".join(words) if all(words) else ""
+    return "_".join(word.rstrip("_") for word in words) if all(words) else ""
 
 
 def _unused(wish: str, taken: Iterable[str]) -> str:

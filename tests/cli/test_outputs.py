@@ -128,6 +128,12 @@ def test_lower_writes_a_module_that_imports_without_the_package(cli):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_lower_says_when_its_file_hides_a_package(cli):
+    words = ["lower", "swiglu", "--inference", "-o"]
+    assert "in place of the package 'click'" in cli(*words, "click.py")
+    assert "in place of" not in cli(*words, "fused.py")
+
+
 @pytest.mark.parametrize("words", [("lower", "swiglu", "-o"), ("plan", "swiglu", "--html")])
 def test_a_failed_write_leaves_the_old_file(refused, monkeypatch, words):
     def half_written(path, text, **options):

@@ -110,6 +110,11 @@ def test_a_bad_target_gets_a_short_message(refused, words, cause):
     assert cause in refused("plan", *words)
 
 
+def test_a_shape_error_is_not_blamed_on_meta_tensors(refused):
+    Path("mine.py").write_text(MINE)
+    assert "--device" not in refused("plan", "mine.py:misfit")
+
+
 def test_a_config_as_people_save_it_gives_the_same_plan(cli):
     clean = cli("plan", config())
     untidy = dict(reversed(SMALL.items())) | {"_comment": "née", "trained_by": {"steps": [1]}}
@@ -132,8 +137,9 @@ def test_a_models_name_fetches_only_its_config(cli, refused, monkeypatch):
         ('{"model_type": "llama",\n}', "not valid JSON: "),
         ("[]", 'names no "model_type"'),
         ('{"model_type": "lamma"}', "'lamma', which transformers"),
+        ('{"model_type": "LLAMA"}', "did you mean 'llama'"),
         ('{"model_type": "vit"}', "not a language model"),
-        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "config.json: Field 'hidden_size'"),
         ('{"model_type": "llama", "hidden_act": "SILU"}', "hidden_act is 'SILU'"),
         ('{"model_type": "llama", "num_hidden_layers": 5000}', "5000 layers"),
         ('{"model_type": "qwen3", "num_hidden_layers": 10000000000}', "10000000000 layers"),

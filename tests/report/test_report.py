@@ -101,7 +101,7 @@ def test_repeated_layers_are_shown_once():
     text = str(plan)
     assert text.count("\n") < 100 and len(plan.schedules) == 3
     assert "region 2 (80 times)" in text and "attention (81 times) at model.py:7" in text
-    assert "block log-sum-exp" in " ".join(plan.describe().split())
+    assert "pick by comparison" in " ".join(plan.describe().split())
 
 
 def test_a_long_plan_gives_each_reason_once_and_fits_a_screen():
