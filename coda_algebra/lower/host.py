@@ -153,7 +153,7 @@ class Host:
             self._end_turn()
 
         for name, _ in (scope.matrices[node] for node in loop.stacked if skips):
-            code.add(f"{name} = {name}.index_select(0, {inverse})")
+            code.add(f"{name} = {name}[{inverse}]")
         for node in loop.summed:
             name = scope.values[node]
             code.add(f"{name} = {name}.reshape({scope.shape(node.shape)}).to({node.dtype})")
@@ -192,8 +192,8 @@ class Host:
         if not order:
             return scope.assign(node, scope.value(node)) + part
         if count(node.shape[1:]) == 1 or node in scope.spent:
-            return scope.assign(node, f"{scope.value(node)}.index_select(0, {order})") + part
-        return f"{scope.assign(node, scope.value(node))}.index_select(0, {order}{part})"
+            return scope.assign(node, f"{scope.value(node)}[{order}]") + part
+        return f"{scope.assign(node, scope.value(node))}[{order}{part}]"
 
     def _end_turn(self) -> None:
         """Store and add up the results that no step has put in their place."""

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from coda_algebra.lower.device.kernel import Kernel
 
-MAX_SCRATCH = 256 << 20
-"""A replay holds all temporaries at once. A pass with more bytes of them keeps the GPU busy."""
+MAX_BYTES = 512 << 20
+"""A replay allocates everything at once. A pass that needs more keeps the GPU busy anyway."""
 
 _CALLS_BEFORE_RECORDING, _MOST_LAYOUTS, _ALIGNMENT = 2, 64, 512
 
@@ -181,7 +181,7 @@ class _Layout:
         ]
         if self.shared:
             self.tensors.append(torch.empty(self.shared, dtype=torch.uint8, device="meta"))
-        if sum(x.nbytes for x in self.tensors[kept:]) > MAX_SCRATCH:
+        if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
             return None
         whole, shown = list(map(self._view, self.tensors[:kept])), list(map(self._view, results))
         views = list(dict.fromkeys(view for view in shown if view not in whole))

@@ -80,8 +80,8 @@ def test_a_retained_graph_can_run_its_backward_again(device, plays):
     assert_identical(gradients[-1], gradients[0])
 
 
-def test_a_pass_with_large_temporaries_frees_them_as_it_goes(monkeypatch, plays):
-    monkeypatch.setattr(replay, "MAX_SCRATCH", 0)
+def test_a_pass_that_needs_much_memory_frees_it_as_it_goes(monkeypatch, plays):
+    monkeypatch.setattr(replay, "MAX_BYTES", 0)
     tensors = PAPER.tensors(torch.bfloat16, **SIZES)
     fast, expected = warmed(PAPER, tensors)
     assert_identical(results(fast, tensors, {}), expected)

@@ -81,19 +81,25 @@ def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
     return 15 if aligned else 0, pitch, any(isinstance(x, Tile) and x.cyclic for x in uses)
 
 
-def _without_names(function: Callable[..., Any]) -> str:
-    """A function's source, with its own variables numbered in order of appearance."""
-    tree: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
-    names = [
-        node
-        for statement in tree.body
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Name)
-    ]
-    own = [x.arg for x in tree.args.args] + [x.id for x in names if isinstance(x.ctx, ast.Store)]
-    for name in names:
-        name.id = f"_{own.index(name.id)}" if name.id in own else name.id
-    return "\n".join(map(ast.unparse, tree.body))
+class _Nameless(ast.NodeTransformer):
+    """Replaces each expression by a digest, the same whether or not its parts have names."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        tree: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
+        self.variables = {x.arg: ast.Name(f"_{i}") for i, x in enumerate(tree.args.args)}
+        self.statements = [ast.unparse(x) for x in map(self.visit, tree.body) if x]
+
+    def visit(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Name(name):
+                return self.variables.get(name, node)
+            case ast.Assign([ast.Name(name)], value):
+                self.variables[name] = self.visit(value)
+                return None
+            case ast.BinOp() | ast.UnaryOp() | ast.Call():
+                text = ast.unparse(self.generic_visit(node))
+                return ast.Name("_" + hashlib.sha256(text.encode()).hexdigest())
+        return self.generic_visit(node)
 
 
 def live_first(live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,7 +146,7 @@ class Kernel:
                     fields["buffer"] = order.index(fields["buffer"])
                 return type(x).__name__, nameless(list(fields.values()))
             if callable(x):
-                return _without_names(x)
+                return _Nameless(x).statements
             return x
 
         live = self.chunk and self.chunk.live and order.index(self.chunk.live)
