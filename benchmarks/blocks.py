@@ -1,19 +1,10 @@
 """The plain PyTorch that is timed."""
 
-import torch
 import torch.nn.functional as F
 
+from coda_algebra.cli.blocks import rms_norm, rope
+
 HEAD, SEQ, EPS = 128, 4096, 1e-6
-
-
-def rms_norm(x, gamma):
-    y = x.float()
-    return gamma * (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
-
-
-def rope(t, cos, sin):
-    u, v = t.unflatten(-1, (-1, HEAD)).chunk(2, -1)
-    return torch.cat((u * cos - v * sin, u * sin + v * cos), -1).flatten(1)
 
 
 def swiglu(z):
@@ -26,7 +17,7 @@ def layer(a, x, wo, wgu, wd, wqkv, g1, g2, cos, sin):
     h = x + F.linear(a, wo)
     h = h + F.linear(swiglu(F.linear(rms_norm(h, g1), wgu)), wd)
     q, k, v = F.linear(rms_norm(h, g2), wqkv).chunk(3, -1)
-    return h, rope(q, cos, sin), rope(k, cos, sin), v
+    return h, rope(q, cos, sin).flatten(1), rope(k, cos, sin).flatten(1), v
 
 
 def head(x, gamma, w, labels):
@@ -43,7 +34,7 @@ def mlp(x, wgu, wd):
 
 
 def projection_with_rope(x, w, cos, sin):
-    return rope(F.linear(x, w), cos, sin)
+    return rope(F.linear(x, w), cos, sin).flatten(1)
 
 
 def cross_entropy(x, w, labels):

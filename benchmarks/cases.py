@@ -11,6 +11,15 @@ from timing import bare_gemms, launching, new, randn, replayed, training, weight
 from torch.utils.checkpoint import checkpoint
 
 import coda_algebra as ca
+from coda_algebra.runtime.function import bind
+
+SEARCHED = 8
+PATTERNS = {
+    "GEMM, residual, RMSNorm, GEMM": "residual_norm",
+    "GEMM, SwiGLU, GEMM": "mlp",
+    "GEMM, RoPE": "projection_with_rope",
+    "GEMM, cross-entropy": "cross_entropy",
+}
 
 
 def gain(width, dtype=torch.bfloat16):
@@ -177,8 +186,8 @@ def lora(m, h, f, rank=16):
     return against_compile(blocks.lora_mlp, leaves, [gain(h), wgu, wd], floor)
 
 
-def pattern(name, m=16384, h=4096, f=11008):
-    """One of the paper's single patterns, with the GEMMs that its gradients need."""
+def pattern(name, part="both", m=16384, h=4096, f=11008):
+    """One of the paper's single patterns. Its backward kernels leave the weights' gradients out."""
     x = randn(m, h)
     leaves, others = {
         "residual_norm": lambda: ([x, randn(m, h), weight(h, h), gain(h), weight(h, h)], []),
@@ -189,8 +198,33 @@ def pattern(name, m=16384, h=4096, f=11008):
             [torch.randint(32768, (m,), device="cuda")],
         ),
     }[name]()
-    weights = [w for w in leaves[1:] if w.ndim == 2 and len(w) != m]
-    return against_compile(getattr(blocks, name), leaves, others, bare_gemms(products(m, weights)))
+    function, weights = getattr(blocks, name), [w for w in leaves if w.ndim == 2 and len(w) != m]
+    operands = products(m, weights)
+    if part == "both":
+        return against_compile(function, leaves, others, bare_gemms(operands))
+    if part == "forward":
+        steps = compilers(function, lambda fast: lambda: fast(*leaves, *others))
+        return {"floor": lambda: [x @ w.T for x, w, _ in operands]} | steps
+    trained = [t.requires_grad_() for t in leaves if not any(t is w for w in weights)]
+
+    def backward(fast):
+        outputs = fast(*leaves, *others)
+        cotangents = torch.utils._pytree.tree_map(torch.randn_like, outputs)
+        return lambda: torch.autograd.grad(outputs, trained, cotangents, retain_graph=True)
+
+    with torch._functorch.config.patch(donated_buffer=False):  # or its graph cannot be retained
+        steps = compilers(function, backward)
+        steps["torch.compile"]()
+    return {"floor": lambda: [d @ w for _, w, d in operands]} | steps
+
+
+def searched(case):
+    """A case with the cost model's tilings, and with the fastest that a search finds."""
+    default = case()
+    bind.cache_clear()  # or both would share the tuned kernels
+    with ca.tuning(SEARCHED):
+        tuned = case()["ours"]
+    return default | {"ours, tuned": tuned}
 
 
 def _case(builder, *arguments, **options):
@@ -210,10 +244,10 @@ SUITES = {
         "Head, vocabulary 128,256": _case(head, 16384, 4096, 128256),
     },
     "patterns": {
-        "GEMM, residual, RMSNorm, GEMM": _case(pattern, "residual_norm"),
-        "GEMM, SwiGLU, GEMM": _case(pattern, "mlp"),
-        "GEMM, RoPE": _case(pattern, "projection_with_rope"),
-        "GEMM, cross-entropy": _case(pattern, "cross_entropy"),
+        f"{title}: {part}": _case(pattern, name, part)
+        for title, name in PATTERNS.items()
+        for part in ("forward", "backward", "both")
+        if (name, part) != ("cross_entropy", "backward")  # ours runs inside its forward
     },
     "others": {
         "Layer 2560, 9,001 tokens": _case(plain_layer, 9001, 2560, 6912),
@@ -226,5 +260,10 @@ SUITES = {
         "GPT-2 layer, 8,192 tokens": _case(gpt2_layer, 8192, 768),
         "GPT-2 head, 8,192 tokens": _case(head, 8192, 768, 50257, peers=False),
         "Head 2048, half the labels ignored": _case(head, 16384, 2048, 32768, False, 0.5),
+    },
+    "tuning": {
+        "Layer 2560, 9,001 tokens": _case(searched, _case(plain_layer, 9001, 2560, 6912)),
+        "Layer 1536, 16,384 tokens": _case(searched, _case(plain_layer, 16384, 1536, 8960)),
+        "GPT-2 layer 1280, 16,384 tokens": _case(searched, _case(gpt2_layer, 16384, 1280)),
     },
 }

@@ -1,6 +1,6 @@
 """Train a small Llama on real text with eager PyTorch, torch.compile and coda_algebra.
 
-All three start from the same weights and see the same batches: the bytes of the help topics that
+All three start from the same weights and see the same batches: the words of the help topics that
 ship with Python. Weights are float32, under bf16 autocast. A fourth run without autocast shows how
 far rounding alone moves the curve. Writes loss_curve.json and loss_curve.png.
 
@@ -10,7 +10,12 @@ far rounding alone moves the curve. Writes loss_curve.json and loss_curve.png.
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import multiprocessing
+import re
+import statistics
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -23,8 +28,10 @@ import coda_algebra as ca
 from coda_algebra.runtime.gpu import counts
 
 BATCH, SEQUENCE, WARMUP = 16, 256, 20
+PROCESSES = 8  # so small a model waits for Python, not for the GPU
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = hf.LlamaConfig(
-    vocab_size=256, hidden_size=256, intermediate_size=768, num_hidden_layers=2,
+    vocab_size=2048, hidden_size=256, intermediate_size=768, num_hidden_layers=2,
     num_attention_heads=4, num_key_value_heads=2, use_cache=False,
 )  # fmt: skip
 FLOAT32 = "eager, float32"
@@ -36,7 +43,10 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
 
 
 def batches(steps: int, device: str) -> torch.Tensor:
-    text = torch.tensor(list("\n".join(topics[name] for name in sorted(topics)).encode()))
+    words = re.findall(r"\w+|\S", "\n".join(topics[name] for name in sorted(topics)))
+    common = Counter(words).most_common(CONFIG.vocab_size - 1)
+    numbers = {word: i for i, (word, _) in enumerate(common, 1)}
+    text = torch.tensor([numbers.get(word, 0) for word in words])
     starts = torch.randint(len(text) - SEQUENCE, (steps, BATCH, 1))
     return text[starts + torch.arange(SEQUENCE)].to(device)
 
@@ -65,29 +75,33 @@ def distances(losses: dict[str, list[float]]) -> dict[str, list[float]]:
     }
 
 
+@functools.cache
+def contenders() -> tuple[Any, dict[str, Any]]:
+    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(DEVICE).train()
+    return model, {name: wrap(model) for name, wrap in CONTENDERS.items()} | {FLOAT32: model}
+
+
+def curves(steps: int, seed: int) -> dict[str, list[float]]:
+    model, wrapped = contenders()
+    torch.manual_seed(seed)
+    start, data = hf.AutoModelForCausalLM.from_config(CONFIG).state_dict(), batches(steps, DEVICE)
+    losses = {}
+    for name, contender in wrapped.items():
+        model.load_state_dict(start)
+        losses[name] = train(contender, data, autocast=name != FLOAT32)
+    assert DEVICE == "cpu" or counts["launches"], "no generated kernel was launched"
+    return losses
+
+
 def measure(steps: int, seeds: int) -> dict[str, Any]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(device).train()
-    contenders = {name: wrap(model) for name, wrap in CONTENDERS.items()} | {FLOAT32: model}
-    runs = []
-    for seed in range(seeds):
-        torch.manual_seed(seed)
-        start, data = (
-            hf.AutoModelForCausalLM.from_config(CONFIG).state_dict(),
-            batches(steps, device),
-        )
-        runs.append({})
-        for name, contender in contenders.items():
-            model.load_state_dict(start)
-            runs[-1][name] = train(contender, data, autocast=name != FLOAT32)
-    assert device == "cpu" or counts["launches"], "no generated kernel was launched"
+    with multiprocessing.get_context("spawn").Pool(min(seeds, PROCESSES)) as pool:
+        runs = pool.map(functools.partial(curves, steps), range(seeds), chunksize=1)
     gaps = [distances(losses) for losses in runs]
+    means = {name: [round(statistics.fmean(gap[name]), 6) for gap in gaps] for name in gaps[0]}
     summary = {
-        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU",
         "torch": torch.__version__,
-        "mean distance from eager, by seed": {
-            name: [round(sum(gap[name]) / steps, 5) for gap in gaps] for name in gaps[0]
-        },
+        "mean distance from eager, by seed": means,
     }
     print(json.dumps(summary))
     return summary | {"losses": runs[0]}
@@ -103,7 +117,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         left.plot(curve, f"C{i}", label=name, linewidth=3.5 - i)
         if name in gaps:
             right.plot(gaps[name], f"C{i}", label=name, linewidth=1)
-    left.set(xlabel="optimizer step", ylabel="loss (nats per byte)")
+    left.set(xlabel="optimizer step", ylabel="loss (nats per word)")
     right.set(xlabel="optimizer step", ylabel="distance from eager's loss")
     left.legend()
     right.legend()
@@ -115,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--seeds", type=int, default=8, help="the picture shows the first")
+    parser.add_argument("--seeds", type=int, default=32, help="the picture shows the first")
     parser.add_argument("--redraw", action="store_true", help="only draw the folder's JSON again")
     options = parser.parse_args()
     record = options.folder / "loss_curve.json"

@@ -1,14 +1,16 @@
 """A training step of Hugging Face models. The floor is the model's bare GEMMs and attention.
 
-Each contender has its own process, since Liger patches globally, and its own empty caches.
-They compile side by side, then use the GPU one at a time.
+Each contender has its own process, since Liger patches globally. They compile side by side from
+empty caches, then use the GPU one at a time. New processes then start from the full caches.
 """
 
 import contextlib
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ import coda_algebra as ca
 
 BATCH, SEQ = 4, 2048
 CONTENDERS = ["eager", "torch.compile", "Liger", "ours"]
+COMPILERS = ["Dynamo alone", "torch.compile", "ours"]
 _FIELDS = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
            "num_key_value_heads", "head_dim", "vocab_size"]  # fmt: skip
 MODELS = {
@@ -65,7 +68,8 @@ def trainer(name, contender):
     def loss(ids):
         return model(input_ids=ids, labels=ids).loss
 
-    loss = torch.compile(loss) if contender == "torch.compile" else loss
+    backend = {"torch.compile": "inductor", "Dynamo alone": "eager"}.get(contender)
+    loss = torch.compile(loss, backend=backend) if backend else loss
 
     def step():
         loss(ids).backward()
@@ -74,43 +78,65 @@ def trainer(name, contender):
     return step
 
 
-def _measure(name, contender, all_warm, gpu, results):
-    with tempfile.TemporaryDirectory() as folder:
-        caches = ("CODA_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        os.environ.update(dict.fromkeys(caches, folder))
-        try:
-            step = trainer(name, contender)
-            with contextlib.nullcontext() if contender in ("torch.compile", "ours") else gpu:
-                start = time.time()
-                step()
-                torch.cuda.synchronize()
-                first = time.time() - start
-                torch.cuda.empty_cache()
-        finally:
-            all_warm.wait(timeout=600)
-        with gpu:
-            torch.cuda.reset_peak_memory_stats()
-            launching(step) if contender == "ours" else step()
-            peak = torch.cuda.max_memory_allocated() / 2**30
-            times = race({"step": step, "floor": floor(*MODELS[name][1])}, rounds=5, budget_ms=400)
+def _first_step(step):
+    start = time.time()
+    step()
+    torch.cuda.synchronize()
+    return time.time() - start
+
+
+def _cold(name, contender, all_warm, gpu):
+    try:
+        step = trainer(name, contender)
+        with contextlib.nullcontext() if contender in COMPILERS else gpu:
+            first = _first_step(step)
             torch.cuda.empty_cache()
-        results.put((name, contender, times, peak, first))
+    finally:
+        all_warm.wait(timeout=600)
+    with gpu:
+        torch.cuda.reset_peak_memory_stats()
+        launching(step) if contender == "ours" else step()
+        peak = torch.cuda.max_memory_allocated() / 2**30
+        times = race({"step": step, "floor": floor(*MODELS[name][1])}, rounds=5, budget_ms=400)
+        torch.cuda.empty_cache()
+    ratio = times["step"] / times["floor"]
+    return {"ratio": ratio, "peak_gib": peak, "cold_s": first, "floors_ms": times["floor"]}
 
 
-def measure(contenders=CONTENDERS):
-    """Yield one row for each model."""
+def _warm(name, contender, all_ready, gpu):
+    step = trainer(name, contender)
+    all_ready.wait(timeout=600)
+    return {"warm_s": _first_step(step)}
+
+
+def _job(work, name, contender, folder, results, *shared):
+    caches = ("CODA_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    os.environ.update(dict.fromkeys(caches, folder))
+    results.put((name, contender, work(name, contender, *shared)))
+
+
+def _side_by_side(work, contenders, folder):
     spawn = multiprocessing.get_context("spawn")
     jobs = [(name, contender) for name in MODELS for contender in contenders]
-    shared = spawn.Barrier(len(jobs)), spawn.Lock(), spawn.SimpleQueue()
-    processes = [spawn.Process(target=_measure, args=(*job, *shared)) for job in jobs]
+    results, shared = spawn.SimpleQueue(), (spawn.Barrier(len(jobs)), spawn.Lock())
+    processes = [
+        spawn.Process(target=_job, args=(work, *job, folder, results, *shared)) for job in jobs
+    ]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
-    rows = {name: {"work": name, "ratio": {}, "peak_gib": {}, "first_s": {}} for name in MODELS}
-    while not shared[2].empty():
-        name, contender, times, peak, first = shared[2].get()
-        row = rows[name]
-        row["floor_ms"], row["ratio"][contender] = times["floor"], times["step"] / times["floor"]
-        row["peak_gib"][contender], row["first_s"][contender] = peak, first
-    yield from rows.values()
+    while not results.empty():
+        yield results.get()
+
+
+def measure(caches=None):
+    """Yield one row for each model."""
+    rows = {name: defaultdict(dict, work=name) for name in MODELS}
+    with contextlib.nullcontext(caches) if caches else tempfile.TemporaryDirectory() as folder:
+        for work, contenders in (_cold, CONTENDERS), (_warm, COMPILERS):
+            for name, contender, figures in _side_by_side(work, contenders, str(folder)):
+                for key, figure in figures.items():
+                    rows[name][key][contender] = figure
+    for row in rows.values():
+        yield {**row, "floor_ms": statistics.median(row["floors_ms"].values())}

@@ -4,23 +4,37 @@ import json
 import sys
 from pathlib import Path
 
-ORDER = ["eager", "torch.compile", "Liger", "QuACK", "hand schedule", "ours"]
+ORDER = ["eager", "torch.compile", "Liger", "QuACK", "hand schedule", "ours", "ours, tuned"]
 COLOURS = ["#c7c7c7", "#9ecae1", "#a1d99b", "#bcbddc", "#fdae6b", "#c0172b"]
 
 
 def cell(row, name):
     parts = [f"{row['ratio'][name]:.3f}"]
     parts += [f"{row['peak_gib'][name]:.2f} GiB"] if name in row["peak_gib"] else []
-    first = name in row.get("first_s", ()) and name in ("torch.compile", "ours")
-    return ", ".join(parts + ([f"first step {row['first_s'][name]:.0f} s"] if first else []))
+    return ", ".join(parts)
+
+
+def markdown(head, rows):
+    return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *rows])
+
+
+def first_steps(suite):
+    columns = [(x, "cold") for x in ("torch.compile", "ours")]
+    columns += [(x, "warm") for x in ("Dynamo alone", "torch.compile", "ours")]
+    rows = [
+        [row["work"], *(f"{row[f'{caches}_s'][name]:.1f} s" for name, caches in columns)]
+        for row in suite["rows"]
+    ]
+    return markdown(["First step", *(", ".join(column) for column in columns)], rows)
 
 
 def table(suite):
     names = [name for name in ORDER if all(name in row["ratio"] for row in suite["rows"])]
-    lines = [[suite["card"], "Floor", *names], ["---"] * (len(names) + 2)]
-    for row in suite["rows"]:
-        lines.append([row["work"], f"{row['floor_ms']:.2f} ms", *(cell(row, x) for x in names)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    rows = [
+        [row["work"], f"{row['floor_ms']:.2f} ms", *(cell(row, x) for x in names)]
+        for row in suite["rows"]
+    ]
+    return markdown([suite["card"], "Floor", *names], rows)
 
 
 def chart(results, path):
@@ -48,6 +62,7 @@ def chart(results, path):
 
 def write(results, folder):
     tables = [f"## {name}\n\n{table(suite)}\n" for name, suite in results.items()]
+    tables += [first_steps(results["models"]) + "\n"] if "models" in results else []
     (folder / "tables.md").write_text("\n".join(tables))
     chart(results, folder / "benchmarks.png")
 

@@ -1,6 +1,6 @@
 """Times coda-algebra beside its peers on a Hopper GPU, and writes the figures, a table and a chart.
 
-    python benchmarks/run.py OUT [layer head patterns others models]
+    python benchmarks/run.py OUT [layer head patterns others tuning models]
 
 Suites that are not named keep the rows that OUT/results.json already has.
 """
@@ -32,7 +32,9 @@ def warm(job):
             cases.warm_hand_schedule(job)
             return
         options = {"configs": CONFIGS[:2]} if job[0] == "layer" else {}
-        for step in cases.SUITES[job[0]][job[1]](**options).values():
+        case = cases.SUITES[job[0]][job[1]]
+        case = case.args[0] if job[0] == "tuning" else case  # a search needs the GPU to itself
+        for step in case(**options).values():
             step()
 
 
@@ -59,6 +61,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("suites", nargs="*", default=[*cases.SUITES, "models"])
+    parser.add_argument("--caches", type=Path, help="an empty folder for the models' caches")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / "results.json"
@@ -72,7 +75,7 @@ def main():
         pool.map(warm, jobs, chunksize=1)
     for suite in arguments.suites:
         results[suite] = {"card": torch.cuda.get_device_name(), "versions": versions, "rows": []}
-        for row in models.measure() if suite == "models" else measure(suite):
+        for row in models.measure(arguments.caches) if suite == "models" else measure(suite):
             print(json.dumps(row), flush=True)
             results[suite]["rows"].append(row)
             path.write_text(json.dumps(results, indent=1) + "\n")
