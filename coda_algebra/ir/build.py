@@ -96,6 +96,11 @@ def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 1
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    """Whether the dtype holds whole numbers other than booleans."""
+    return _category(dtype) == 1
+
+
 def result_dtype(*operands: Operand) -> torch.dtype:
     """PyTorch's promotion: within a category, tensors outrank rank-0 tensors, then numbers."""
     ranked = []

@@ -14,6 +14,20 @@ from coda_algebra.ir.sizes import Size, as_shape, replaced
 
 
 @dataclass(frozen=True)
+class Conduct:
+    """What a traced function did that its nodes do not show."""
+
+    structure: str = ""
+    """The containers that it returned its outputs in."""
+    path: Mapping[Any, str] = field(default_factory=dict)
+    """The steps that it took through the user's code."""
+    integers: tuple[Node, ...] = ()
+    """The integer tensors that it computed. Other integer nodes only spell out an op's meaning."""
+    depends_on_strides: bool = False
+    """Whether it may act otherwise where its tensors are not contiguous."""
+
+
+@dataclass(frozen=True)
 class Graph:
     """A function from `inputs` to `outputs`. The side tables take no part in equality."""
 
@@ -23,8 +37,7 @@ class Graph:
     """The user's names for values."""
     origins: Mapping[Node, str] = field(default_factory=dict, compare=False)
     """Where in the user's source each value was computed."""
-    depends_on_strides: bool = field(default=False, compare=False)
-    """Whether the traced function may act otherwise where its tensors are not contiguous."""
+    conduct: Conduct = field(default_factory=Conduct, compare=False)
 
     def __str__(self) -> str:
         return format_graph(self.inputs, self.outputs, self.names)

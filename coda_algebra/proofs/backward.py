@@ -13,6 +13,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, Node, tracing
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.sizes import UndecidedSize
+from coda_algebra.ir.tracing.results import structure
 from coda_algebra.proofs.claims import decide
 from coda_algebra.proofs.equality import TIME_LIMIT
 from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
@@ -127,7 +128,8 @@ class _Derivative:
             [plain[graph.outputs[i]] for i in problem.differentiable], upstream, leaves
         )
         outputs = (g or ir.full(x.shape, 0, x.dtype) for g, x in zip(grads, leaves, strict=True))
-        return replace(graph, inputs=signature.nodes, outputs=tuple(outputs))
+        conduct = replace(graph.conduct, structure=structure([0] * len(leaves)))
+        return replace(graph, inputs=signature.nodes, outputs=tuple(outputs), conduct=conduct)
 
     def run(self, sample: Sample) -> Sequence[Tensor]:
         shapes = ((name, sample.values[name]) for name in self.signature.names)

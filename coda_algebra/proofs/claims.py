@@ -15,8 +15,11 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node, ShapeError
 from coda_algebra.ir.sizes import UndecidedSize, symbols_in
+from coda_algebra.ir.tracing.paths import assumptions
+from coda_algebra.ir.tracing.results import structure
 from coda_algebra.ir.tracing.source import failure_position
-from coda_algebra.proofs.algebra.workspace import share_of
+from coda_algebra.proofs import overflow, replay
+from coda_algebra.proofs.algebra.workspace import GaveUp, share_of
 from coda_algebra.proofs.derivation import distinct_names
 from coda_algebra.proofs.equality import TIME_LIMIT, shape_mismatch
 from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
@@ -24,12 +27,14 @@ from coda_algebra.proofs.floats import measure_floats
 from coda_algebra.proofs.programs import Function, Program
 from coda_algebra.proofs.prover import prove
 from coda_algebra.proofs.refuter import Refuter, first_found
-from coda_algebra.proofs.sampling import MAX_ELEMENTS, Sample, Sampler, largest_tensor
+from coda_algebra.proofs.sampling import MAX_ELEMENTS, Sampler, largest_tensor
 from coda_algebra.proofs.size_cases import Case, for_all_sizes
 from coda_algebra.proofs.specs import Signature, parse_inputs
 from coda_algebra.proofs.verdict import Verdict
 
 _FIRST_PROOF_SHARE = 0.25
+_ONE_OUTPUT = {structure(0), structure([0])}
+"""`torch.autograd.grad` returns a tuple even for one gradient."""
 _RESERVE = 0.9
 """The part of the time limit that is planned for. The rest absorbs the last step's overrun."""
 
@@ -118,16 +123,14 @@ class _Claim:
         refuter = self.refuter(signature, graphs)
         if problem := shape_mismatch(lefts, rights):
             return self.with_different_shapes(problem, signature, graphs[1])
+        if (found := self.with_different_structures(signature, graphs)) is not None:
+            return found
         if (found := refuter.quickly()) is not None:
             return found
         if not refuter.ever_defined and refuter.is_small:
             self.require_running(signature)
         verdict = self.proved_or_searched(refuter, graphs)
-        if not verdict:
-            return verdict
-        conditions = (*verdict.conditions, *_dtype_conditions(refuter.nodes))
-        checked = self.cross_checked(verdict, refuter, graphs)
-        return replace(checked, conditions=conditions) if checked else checked
+        return self.cross_checked(verdict, refuter, graphs) if verdict else verdict
 
     def proved_or_searched(self, refuter: Refuter, graphs: tuple[Graph, Graph]) -> Verdict:
         """A short attempt at a proof, then the search, and a long attempt if time was lacking."""
@@ -174,30 +177,40 @@ class _Claim:
                     return Verdict("refuted", problem, counterexample=sample.values)
         return Verdict("unknown", problem)
 
+    def with_different_structures(
+        self, signature: Signature, graphs: tuple[Graph, Graph]
+    ) -> Verdict | None:
+        """Any input shows that the two sides return their outputs in different containers."""
+        before, after = (graph.conduct.structure for graph in graphs)
+        if before == after or {before, after} == _ONE_OUTPUT:
+            return None
+        problem = at_users_line(f"the result is {before} before and {after} after")
+        sampler = Sampler(signature)
+        if largest_tensor(signature.nodes, sizes := sampler.distinct_sizes()) > MAX_ELEMENTS:
+            return Verdict("unknown", problem)
+        return Verdict("refuted", problem, counterexample=sampler.sample(sizes).values)
+
     def cross_checked(
         self, proof: Verdict, refuter: Refuter, graphs: tuple[Graph, Graph]
     ) -> Verdict:
-        """A proof is about the traces. Check that they do what the functions do, at size 1 too."""
-        is_small = refuter.is_small
-        if not is_small and not any(graph.depends_on_strides for graph in graphs):
-            return proof
-        samples = list(refuter.sampler.ordinary()) if is_small else refuter.full_size_samples()
-        if not samples:
-            reason = "the result may depend on strides, and these sizes are too large to run"
-            return Verdict("unknown", at_users_line(f"{reason}; use symbols for them"))
-        for sample in samples:
-            for side, graph in zip(self.sides, graphs, strict=True):
-                if not _faithful(side, graph, sample):
-                    reason = f"the trace does not match the function at the sizes {sample.sizes}"
-                    found = refuter.among([sample]) if is_small else None
-                    return Verdict("unknown", at_users_line(reason)) if found is None else found
-        if is_small and not refuter.ever_defined and proof.conditions:
+        """A proof is about the traces, over the reals. Check what that leaves out."""
+        if (objection := replay.objection(self.sides, graphs, refuter)) is not None:
+            return objection
+        if refuter.is_small and not refuter.ever_defined and proof.conditions:
             for sample in itertools.islice(refuter.sampler.extreme([]), 200):
                 refuter.compare(sample)
             if not refuter.ever_defined:
-                conditions = "; ".join(proof.conditions)
-                return Verdict("unknown", f"no input was found that meets: {conditions}")
-        return proof
+                unmet = "; ".join(proof.conditions)
+                return Verdict("unknown", f"no input was found that meets: {unmet}")
+        try:
+            no_overflow = overflow.conditions(graphs, refuter.signature.domains)
+        except GaveUp as error:
+            return Verdict("unknown", str(error))
+        asked = assumptions(step for graph in graphs for step in graph.conduct.path)
+        if {graph.conduct.structure for graph in graphs} == _ONE_OUTPUT:
+            asked.append("a tuple of one output stands for that output")
+        rounding = _rounding_conditions(refuter.nodes)
+        return replace(proof, conditions=(*proof.conditions, *no_overflow, *rounding, *asked))
 
     def at_fixed_sizes(self, doubt: Verdict) -> Verdict:
         """A function that cannot be traced for all sizes can still be refuted at some."""
@@ -218,40 +231,16 @@ class _Claim:
         return doubt
 
 
-def _dtype_conditions(nodes: Sequence[Node]) -> list[str]:
-    """What is assumed of the narrow dtypes that the user chose, whose values are not the reals."""
+def _rounding_conditions(nodes: Sequence[Node]) -> list[str]:
+    """What is assumed of the narrow floats that the user chose, whose values are not the reals."""
     conditions = set()
     for node in nodes:
         name = ir.dtype_name(node.dtype)
-        if node.dtype == torch.int32:
-            conditions.add(f"{name} does not overflow")
-        elif node.dtype.is_floating_point and node.dtype != torch.float64:
+        if node.dtype.is_floating_point and node.dtype != torch.float64:
             from_float = node.op == "cast" and node.inputs[0].dtype.is_floating_point
             if from_float or node.dtype != torch.float32:
                 conditions.add(f"rounding to {name} is ignored")
     return sorted(conditions)
-
-
-def _faithful(side: Program, graph: Graph, sample: Sample) -> bool:
-    """Whether the trace gives what the function does, up to the rounding of its dtypes."""
-    dtypes = {node.dtype for node in ir.topological(graph.outputs) if node.dtype.is_floating_point}
-    tolerance = 30 * max((torch.finfo(dtype).eps for dtype in dtypes), default=1e-16) ** 0.5
-    try:
-        real = side.run(sample)
-    except Exception:  # the function is not defined here, as at an index out of range
-        return True
-    try:
-        traced = ir.evaluate(graph.outputs, sample.values, sample.sizes)
-    except (RuntimeError, IndexError):
-        return False
-    if [x.shape for x in real] != [x.shape for x in traced]:
-        return False
-    for a, b in zip(real, traced, strict=True):
-        a, b = a.double(), b.double()
-        scale = 1 + a.nan_to_num(0, 0, 0).abs().max() if a.numel() else 1
-        if ((a - b).abs() > tolerance * scale)[a.isfinite() & b.isfinite()].any():
-            return False
-    return True
 
 
 def _telling_sizes(sampler: Sampler, obstacle: Exception) -> Iterator[dict[Any, int]]:

@@ -36,8 +36,6 @@ def over_the_reals(roots: Iterable[Node], meanings: Mapping[Value, Value]) -> di
     for node in ir.topological(roots):
         dtype = torch.float64 if node.dtype.is_floating_point else node.dtype
         operands = [new[x] for x in node.inputs]
-        if _may_wrap(node):
-            raise GaveUp(f"{node.op} in {node.dtype} may wrap around")
         if node.op == "const":
             new[node] = ir.const(meanings.get(node.attrs[0], node.attrs[0]), dtype)
         elif node.op in ("input", "opaque"):
@@ -49,18 +47,6 @@ def over_the_reals(roots: Iterable[Node], meanings: Mapping[Value, Value]) -> di
         else:
             new[node] = ir.rebuild(node, operands)
     return new
-
-
-def _may_wrap(node: Node) -> bool:
-    """Whether the node's value may not fit its dtype, if that is an integer of 8 or 16 bits."""
-    if node.dtype.is_floating_point or node.dtype == torch.bool or node.dtype.itemsize >= 4:
-        return False
-    if node.op == "const":
-        value, limits = node.attrs[0], torch.iinfo(node.dtype)
-        return isinstance(value, sympy.Expr) or not limits.min <= value <= limits.max
-    if node.op == "cast":
-        return node.inputs[0].dtype != torch.bool
-    return node.op in ("add", "mul", "neg", "abs", "pow", "matmul", "sum")
 
 
 def required_sign(node: Node) -> Sign:

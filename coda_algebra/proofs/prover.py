@@ -11,7 +11,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.constants import Value, format_value
 from coda_algebra.ir.sizes import UndecidedSize, at_most
-from coda_algebra.proofs import derivation, infinities, lemmas
+from coda_algebra.proofs import derivation, infinities, lemmas, overflow
 from coda_algebra.proofs.algebra.display import show
 from coda_algebra.proofs.algebra.elements import Elements
 from coda_algebra.proofs.algebra.terms import Poly
@@ -72,7 +72,9 @@ def _prove(
     deadline: float,
     names: Mapping[Node, str],
 ) -> Verdict:
-    constants = [node for node in ir.topological([*lefts, *rights]) if node.op == "const"]
+    nodes = ir.topological([*lefts, *rights])
+    overflow.refuse_narrow_overflow(nodes, domains)
+    constants = [node for node in nodes if node.op == "const"]
     meanings = readings_among(node.attrs[0] for node in constants)
     real = over_the_reals([*lefts, *rights], meanings)
     for size in dict.fromkeys(size for node in real for size in node.shape):

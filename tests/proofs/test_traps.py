@@ -1,6 +1,7 @@
 """Claims that a careless prover would accept. None may come back as an unconditional proof."""
 
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from coda_algebra.proofs import prove_equal, trace, verify
 
 X, XY = {"x": "M N"}, {"x": "M N", "y": "M N"}
 MASK = {"m": "M N; bool"}
+INDEX = {"y": "N; index V"}
+Stats, Swapped = namedtuple("Stats", "mean var"), namedtuple("Swapped", "var mean")
 LABELS = {"z": "M V", "y": "M; index V or -100"}
 
 
@@ -26,6 +29,10 @@ def with_fallback(is_fast):
             return x
 
     return function
+
+
+def is_large_float(n):
+    return isinstance(n / 2, float) and n > 100
 
 
 def any_visible(x, hidden):
@@ -67,6 +74,14 @@ CONDITIONAL = {
         {"x": "M N", "m": "M N; bool"},
         "is finite",
     ),
+    "branch on the device": (lambda x: -x if x.is_cuda else x, lambda x: x, X, "on the CPU"),
+    "branch on the dtype": (
+        lambda x: -x if x.dtype == torch.half else x,
+        lambda x: x,
+        X,
+        "float64",
+    ),
+    "one output in a tuple": (lambda x: (x,), lambda x: x, X, "a tuple of one"),
     "label that may be out of range": (
         lambda z, y: z.gather(1, y[:, None]) * 2,
         lambda z, y: (2 * z).gather(1, y[:, None]),
@@ -179,6 +194,37 @@ UNTRACEABLE = {
     "caught look-up": (with_fallback(lambda n: n in {77}), lambda x: x, X),
     "caught shift": (with_fallback(lambda n: n >> 7), lambda x: x, X),
     "is_same_size": (lambda x: -x if x.is_same_size(torch.ones(9, 9)) else x, lambda x: x, X),
+    "type of a size": (with_fallback(lambda n: type(n) is int and n > 100), lambda x: x, X),
+    "type without a branch": (
+        lambda x: x + (type(len(x)) is int) * (torch.arange(len(x)) > 5000)[:, None],
+        lambda x: x,
+        X,
+    ),
+    "digits of a size": (with_fallback(lambda n: len(str(n)) > 3), lambda x: x, X),
+    "formatted size": (with_fallback(lambda n: f"{n / 2}" == "64.0"), lambda x: x, X),
+    "printed shape": (lambda x: -x if "4096" in repr(x.shape) else x, lambda x: x, X),
+    "printed tensor": (lambda x: -x if "..." in str(x) else x, lambda x: x, X),
+    "hash of a size": (with_fallback(lambda n: hash(n) == 77), lambda x: x, X),
+    "identity of a size": (with_fallback(lambda n, block=128: n is block), lambda x: x, X),
+    "ratio is a float": (with_fallback(is_large_float), lambda x: x, X),
+    "ratio at a fixed size": (
+        lambda x: -x if is_large_float(len(x)) else x,
+        lambda x: x,
+        {"x": "M 9000 9000"},
+    ),
+    "method of an int": (with_fallback(lambda n: n.to_bytes(8)[5] > 0), lambda x: x, X),
+    "class of a tensor": (
+        lambda x: -x if x.__class__ == torch.Tensor and len(x) > 100 else x,
+        lambda x: x,
+        X,
+    ),
+    "hash in 64 bits": (lambda y: y * 6364136223846793005 >= 0, lambda y: y >= 0, INDEX),
+    "high power in 64 bits": (lambda y: y**5 >= 0, lambda y: y >= 0, INDEX),
+    "power of two in 64 bits": (lambda y: 2**y > 0, lambda y: y >= 0, INDEX),
+    "sum in 64 bits": (lambda m: (m * 2**62).sum(1) >= 0, lambda m: m.sum(1) >= 0, MASK),
+    "constant in 64 bits": (lambda x: x * (torch.tensor(2**62) * 4), lambda x: x * 2.0**62 * 4, X),
+    "huge real in 64 bits": (lambda x: (x * 1e30).long(), lambda x: (x * 1e30).trunc(), X),
+    "offset in 32 bits": (lambda y: y.int() * 2**24 >= 0, lambda y: y >= 0, INDEX),
     "wraps around": (lambda m: (m.byte() - 1).long(), lambda m: m.long() - 1, MASK),
     "count in 8 bits": (
         lambda m: (m.char() @ m.char().T).long(),
@@ -267,3 +313,48 @@ def test_rounding_error_refutes_nothing():
 def test_a_leftover_term_is_no_refutation():
     x = ir.input("x", ["M", 1 << 20])
     assert prove_equal([x * 2], [x * 3]).status == "unknown"
+
+
+def test_integers_are_assumed_to_fit_only_where_that_is_not_known():
+    assert verify(lambda m: (2 * m).sum(), lambda m: 2 * m.sum(), MASK).conditions == ()
+    assert verify(lambda x: x.floor() + 1, lambda x: (x + 1).floor(), X).conditions == ()
+    assumed = ("i64 does not overflow",)
+    assert verify(lambda x: x.long(), torch.trunc, X).conditions == assumed
+    assert verify(lambda y: y * y, lambda y: y.double() ** 2, INDEX).conditions == assumed
+
+
+def test_a_clamped_value_fits_a_narrow_integer():
+    def quantized(limit, dtype):
+        return lambda x: x.round().clamp(-limit, limit).to(dtype).double()
+
+    assert verify(quantized(127, torch.int8), quantized(127, torch.float64), X).conditions == ()
+    assert not verify(quantized(128, torch.int8), quantized(128, torch.float64), X)
+
+
+def test_another_path_is_reported_with_its_line():
+    verdict = verify(with_fallback(is_large_float), lambda x: x, X)
+    assert "another path" in verdict.reason and "isinstance(n / 2, float)" in verdict.reason
+
+
+def test_identity_tests_on_other_things_than_sizes_are_followed():
+    def function(x, act=torch.relu, bias=None):
+        plain = act is torch.relu and x.dtype is not torch.float16 and (bias is None) is True
+        return x.relu() if plain else x
+
+    assert verify(function, torch.relu, X)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda x: {"a": x, "b": -x}, lambda x: {"a": x, "c": -x}),
+        (lambda x: {1: x}, lambda x: {"1": x}),
+        (lambda x: {"a": x, "b": -x}, lambda x: (x, -x)),
+        (lambda x: (x, (x, x)), lambda x: ((x, x), x)),
+        (lambda x: x, lambda x: {"y": x}),
+        (lambda x: Stats(x, -x), lambda x: Swapped(x, -x)),
+    ],
+)
+def test_results_of_different_structures_are_refuted(before, after):
+    verdict = verify(before, after, X)
+    assert verdict.status == "refuted" and "the result is" in verdict.reason

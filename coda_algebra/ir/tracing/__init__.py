@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from coda_algebra.ir import build
-from coda_algebra.ir.graph import Graph
+from coda_algebra.ir.graph import Conduct, Graph
 from coda_algebra.ir.node import Node
+from coda_algebra.ir.tracing.paths import watched
 from coda_algebra.ir.tracing.recorder import Functions, Recorder, unwrapped
 from coda_algebra.ir.tracing.refusals import refusals_raised
+from coda_algebra.ir.tracing.results import returned, structure
 from coda_algebra.ir.tracing.stand_ins import sizes_as_integers
-from coda_algebra.ir.tracing.symbolic import SYMBOLIC
 from coda_algebra.ir.tracing.tensor import Traced
+
+__all__ = ["default_dtype", "returned", "trace"]
 
 _GLOBAL_STATE = threading.RLock()
 
@@ -41,24 +43,17 @@ def trace(
     is_double = any(x.dtype == torch.float64 for x in inputs)
     with default_dtype(torch.float64 if is_double else torch.float32), refusals_raised():
         tensors = [Traced(x) for x in inputs]
-        with sizes_as_integers(), torch.enable_grad(), Functions(recorder), recorder:
+        with (
+            sizes_as_integers(),
+            torch.enable_grad(),
+            Functions(recorder),
+            recorder,
+            watched(on_stand_ins=True) as path,
+        ):
             result = function(*tensors)
     outputs = tuple(build.as_node(unwrapped(leaf)) for leaf in returned(result))
-    names, origins = recorder.names(), recorder.origins
-    return Graph(tuple(inputs), outputs, names, origins, recorder.depends_on_strides)
-
-
-def returned(result: Any) -> list[Any]:
-    """The tensors and numbers that a function returned, flattened. Dicts go by sorted key."""
-    if isinstance(result, Mapping):
-        result = [result[key] for key in sorted(result, key=str)]
-    if isinstance(result, (tuple, list)) and result:
-        return [leaf for part in result for leaf in returned(part)]
-    leaves = tree_leaves(result)
-    for leaf in leaves or [result]:
-        if not isinstance(leaf, (torch.Tensor, int, float, *SYMBOLIC)):
-            raise TypeError(f"the function must return tensors, but returned {leaf!r}")
-    return leaves
+    conduct = Conduct(structure(result), path, (*recorder.integers,), recorder.depends_on_strides)
+    return Graph(tuple(inputs), outputs, recorder.names(), recorder.origins, conduct)
 
 
 @contextlib.contextmanager

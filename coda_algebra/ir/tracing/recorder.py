@@ -21,6 +21,7 @@ from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.aten.layout import expand
 from coda_algebra.ir.aten.pointwise import power_of_positive
 from coda_algebra.ir.node import Node, topological
+from coda_algebra.ir.tracing.paths import unwatched
 from coda_algebra.ir.tracing.refusals import may_refuse
 from coda_algebra.ir.tracing.source import position, user_frame
 from coda_algebra.ir.tracing.spellings import SPELLINGS
@@ -78,6 +79,10 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
 
 
+def _is_in_place(func: OpOverload) -> bool:
+    return bool(func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"))
+
+
 def _written_to(out: Traced, result: Traced) -> Tensor:
     if (out.read().shape, out.dtype) != (result.read().shape, result.dtype):
         raise Unsupported("`out=` with a tensor of another shape or dtype than the result")
@@ -92,6 +97,7 @@ class Recorder(TorchDispatchMode):
         self.is_positive = is_positive
         self.origins: dict[Node, str] = {}
         self.frames: dict[FrameType, None] = {}
+        self.integers: dict[Node, None] = {}
         self.depends_on_strides = False
 
     @classmethod
@@ -113,21 +119,29 @@ class Recorder(TorchDispatchMode):
             return same_shape(args[0].shape, args[1].shape)
         if name == "_has_same_storage_numel":
             return args[0].shape == args[1].shape
-        in_place = func._schema.is_mutable and name.endswith("_")
-        plain = name.removesuffix("_") if in_place else _EMPTY.get(name, name)
+        plain = name.removesuffix("_") if _is_in_place(func) else _EMPTY.get(name, name)
         handler = aten.handler_for(plain, func._overloadname, verifying=True)
         if handler is None or func.namespace not in ("aten", "prims"):
             return self._decomposed(func, args, kwargs)
+        with unwatched():
+            return self._translated(func, handler, args, kwargs)
+
+    def _translated(
+        self, func: OpOverload, handler: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        name = func.overloadpacket.__name__
         operands = unwrapped(args)
         options = {key: unwrapped(value) for key, value in kwargs.items()}
-        if plain == "pow" and self._is_real_power(*operands):
+        if name in ("pow", "pow_") and self._is_real_power(*operands):
             handler = power_of_positive
+            # A power of integers is written in reals, but can overflow all the same.
+            self._note(build.cast(power_of_positive(*operands), build.result_dtype(*operands)))
         result = aten.call(handler, operands, options)
         if name in _EMPTY:
             label = f"uninitialized {next(_ALLOCATIONS)}"  # an extra input, which may hold anything
             result = build.input(label, result.shape, result.dtype)
         self._note(result)
-        if in_place:
+        if _is_in_place(func):
             return self._overwritten(func, args[0], result)
         if func.is_view and isinstance(args[0], Traced):
             return _views(
@@ -153,7 +167,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(target, Traced) or torch.Tag.inplace_view in func.tags:
             raise Unsupported(f"{func} changes a constant, or a tensor's shape, in place")
         self.depends_on_strides |= target.shared.may_be_copied
-        target.write(expand(build.cast(value, target.dtype), target.read().shape))
+        self._note(stored := build.cast(value, target.dtype))
+        target.write(expand(stored, target.read().shape))
         return target
 
     def _decomposed(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -170,7 +185,8 @@ class Recorder(TorchDispatchMode):
         frame = user_frame()
         if frame is not None:
             self.frames[frame] = None
-        roots = [result] if isinstance(result, Node) else filter(None, result)
+        roots = [result] if isinstance(result, Node) else [*filter(None, result)]
+        self.integers |= {node: None for node in roots if build.is_integer(node.dtype)}
         for node in topological(roots, stop=self.origins):
             self.origins.setdefault(node, position(frame))
 

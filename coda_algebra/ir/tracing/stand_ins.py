@@ -8,12 +8,14 @@ import functools
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import sympy
 import torch
 
+from coda_algebra.ir.aten import Unsupported
+from coda_algebra.ir.tracing.refusals import may_refuse
 from coda_algebra.ir.tracing.source import is_users
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC, Number, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
@@ -48,14 +50,30 @@ def _attribute(size: torch.SymInt, name: str) -> Any:
     return object.__getattribute__(size, name)
 
 
+@may_refuse
+def _refuse_text(what: str) -> NoReturn:
+    raise Unsupported(f"{what} is turned into text, which a trace cannot follow")
+
+
+def _size_as_text(size: Any) -> str:
+    """PyTorch puts sizes into its messages, but the user's code might read the digits."""
+    return _refuse_text("a size") if _called_by_user() else str(size.node._graph_repr())
+
+
+_STAND_INS: dict[tuple[Any, str], Any] = {
+    **{(math, name): functools.partial(_math, name) for name in _MATH},
+    **{(kind, "__repr__"): _size_as_text for kind in SYMBOLIC},
+    (Traced, "__repr__"): lambda tensor: _refuse_text("a tensor"),
+    (torch.SymInt, "__hash__"): _hash,
+    (torch.SymInt, "__getattribute__"): _attribute,
+    (builtins, "len"): _len,
+}
+
+
 @contextlib.contextmanager
 def sizes_as_integers() -> Iterator[None]:
     """Put the stand-ins in place, for the whole process."""
-    functions: dict[str, Any] = {name: functools.partial(_math, name) for name in _MATH}
-    methods: dict[str, Any] = {"__hash__": _hash, "__getattribute__": _attribute}
-    with (
-        mock.patch.multiple(math, **functions),
-        mock.patch.multiple(torch.SymInt, **methods),
-        mock.patch.object(builtins, "len", _len),
-    ):
+    with contextlib.ExitStack() as stack:
+        for (owner, name), stand_in in _STAND_INS.items():
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
