@@ -64,6 +64,8 @@ class _Recipe:
         inputs = [x.detach().requires_grad_(need) for x, need in pairs]
         with torch.enable_grad():
             result = self.compute(*inputs)
+        if not result.requires_grad:
+            return [None] * len(inputs)
         wanted = [x for x in inputs if x.requires_grad]
         found = iter(torch.autograd.grad(result, wanted, grad, allow_unused=True))
         return [next(found) if need else None for need in needed]

@@ -119,7 +119,8 @@ class Rewriter:
         watched = [i for i, x in enumerate(cut.inputs) if given & storages(x)]
 
         def deferred_region(shape: list[int], sizes: Sequence[int], *inputs: Tensor) -> Tensor:
-            return defer(lambda *xs: run(sizes, *xs)[0], inputs, watched, shape, dtype)
+            later = defer(lambda *xs: run(sizes, *xs)[0], inputs, watched, shape, dtype)
+            return later.detach() if traced.region.is_detached else later
 
         shape = [self.program.symbols.argument(size) for size in shape_of(result)]
         return self.graph.call_function(deferred_region, (shape, self.sizes(traced), *cut.inputs))

@@ -14,7 +14,7 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Guard, guarded, is_row_statistic, running_max
-from coda_algebra.planner.dependence import descendants, wide_values
+from coda_algebra.planner.dependence import descendants, since_last_gemms, wide_values
 from coda_algebra.planner.derivation import Derivation, Note
 from coda_algebra.rules import Rewrite, Rule, row_scale, softmax
 from coda_algebra.rules.matching import width
@@ -91,7 +91,8 @@ def without_gradient_pass(joint: Derivation) -> Derivation | None:
     if {user for part in guard.parts for user in joint.users[part]} - {shift, *guard.parts}:
         return None  # the maximum itself is wanted too
     total = ir.sum(ir.exp(guard.values - shift), 1)
-    head = next(x for x in reversed(ir.topological([guard.values])) if x.op == "matmul")
+    products = (x for x in since_last_gemms(guard.values) if x.op == "matmul")
+    head = max(products, key=width)  # another may give each row its temperature
 
     def factored(node: Node, rebuilt: Node) -> Rewrite | None:
         whole = not any(user and user.op == "mul" for user in joint.users[node])

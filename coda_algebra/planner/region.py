@@ -12,7 +12,7 @@ import sympy
 from coda_algebra import ir
 from coda_algebra.ir import Graph, Node, Sizes
 from coda_algebra.ir.steps import Pass
-from coda_algebra.planner.backward import Request
+from coda_algebra.planner.backward import Request, varying
 from coda_algebra.planner.derivation import Stage
 from coda_algebra.planner.options import Options
 
@@ -37,6 +37,12 @@ class Region:
         sizes = {size for node in nodes for size in node.shape if isinstance(size, sympy.Expr)}
         symbols = sorted({symbol for size in sizes for symbol in size.free_symbols}, key=str)
         return {s: self.sizes.get(s, self.sizes.get(s.name, _EXAMPLE_SIZE)) for s in symbols}
+
+    @cached_property
+    def is_detached(self) -> bool:
+        """Whether no output has a gradient, whichever inputs require one."""
+        outputs = self.graph.outputs
+        return varying(ir.topological(outputs), self.graph.inputs).isdisjoint(outputs)
 
 
 class IndexCheck(NamedTuple):

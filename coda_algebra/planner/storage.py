@@ -38,19 +38,25 @@ def choose_storage(
     A byte costs 1 to write, 1 for each step that reads it, and `memory_price` to keep for the
     backward.
     """
-    chooser = _Chooser(placement, memory_price)
-    chooser.used.update((record.slot, record.target) for record in results)
-    for index in reversed(range(len(placement.slots))):
-        chooser.settle(index)
-    return chooser.traffic
+    needed = {(record.slot, record.target) for record in results}
+    while True:
+        chooser = _Chooser(placement, memory_price, needed)
+        for index in reversed(range(len(placement.slots))):
+            chooser.settle(index)
+        # Recomputing a tile may read a statistic whose merge was settled without it.
+        if not (missed := chooser.unwritten()):
+            return chooser.traffic
+        needed |= missed
 
 
 class _Chooser:
-    def __init__(self, placement: Placement, memory_price: float) -> None:
+    def __init__(
+        self, placement: Placement, memory_price: float, needed: set[tuple[int, Target]]
+    ) -> None:
         self.placement, self.roles, self.slots = placement, placement.roles, placement.slots
         self.memory_price = memory_price
         self.traffic = [Traffic() for _ in self.slots]
-        self.used: set[tuple[int, Target]] = set()
+        self.used = set(needed)
         self.hosted = [{target.node for target in slot.targets} for slot in self.slots]
         self.seen: list[set[Node]] = [set() for _ in self.slots]
         # For each slot, the tiles at home there that later slots need, and those slots.
@@ -71,6 +77,13 @@ class _Chooser:
         self.traffic[index].writes = writes
         for target in writes:
             self._compute(index, target)
+
+    def unwritten(self) -> set[tuple[int, Target]]:
+        """The targets that are read, but that their slots do not write."""
+        placed = {(i, target) for i, slot in enumerate(self.slots) for target in slot.targets}
+        return {
+            (i, target) for i, target in self.used & placed if target not in self.traffic[i].writes
+        }
 
     def _compute(self, index: int, target: Target) -> None:
         node, role = target.node, self.roles.role[target.node]

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import sympy
+
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import viewed
@@ -78,7 +80,22 @@ def _is_transparent(node: Node) -> bool:
 
 @functools.lru_cache(maxsize=16384)
 def _decided(before: Node, after: Node, gradients: bool) -> Verdict:
+    before, after = ir.resized([before, after], _past_empty_sizes([before, after]))
     return prove_statement(before, after, gradients, refute=False)
+
+
+def _past_empty_sizes(sides: Sequence[Node]) -> dict[sympy.Symbol, ir.Size]:
+    """`M := M + 300` where an axis has `M - 300` rows, as no smaller `M` leaves it any.
+
+    The prover would otherwise go through those one by one, and give up.
+    """
+    sizes = {size for x in ir.topological(sides) for size in x.shape if not isinstance(size, int)}
+    shifts: dict[sympy.Symbol, int] = {}
+    for factor in (x for size in sizes for x in sympy.Mul.make_args(sympy.factor(size))):
+        offset, symbol = factor.as_coeff_Add()
+        if symbol.is_Symbol and offset < 0:
+            shifts[symbol] = min(int(-offset), shifts.get(symbol, int(-offset)))
+    return {symbol: symbol + shift for symbol, shift in shifts.items()}
 
 
 def prove_statement(

@@ -111,3 +111,12 @@ def saved_and_loaded(x):
 def test_deferred_logits_act_as_a_tensor(use):
     args = operands()
     torch.testing.assert_close(use(ca.compile(head)(*args)[1]) + 0, use(head(*args)[1]))
+
+
+def test_detached_logits_have_no_gradient():
+    def detached(*args):
+        loss, logits = head(*args)
+        return loss, logits.detach()
+
+    assert not ca.compile(detached)(*operands())[1].requires_grad
+    assert_matches(detached, *operands())

@@ -33,6 +33,10 @@ def weight_by_columns(x, g, w, labels):
     return F.cross_entropy(wide(rms_norm(x, g) @ w), labels)
 
 
+def own_temperature(x, g, w, labels, v):
+    return F.cross_entropy(logits(x, g, w) * wide(F.linear(x, v)).sigmoid(), labels)
+
+
 def biased(x, g, w, labels, b):
     return F.cross_entropy(logits(x, g, w) + b, labels)
 
@@ -50,6 +54,7 @@ ESTIMATED = {name: BLOCKS[name] for name in ("head", "last_layer", "layer_norm_h
     "capped": Block(capped, HEAD),
     "log likelihood": Block(log_likelihood, HEAD),
     "weight by columns": Block(weight_by_columns, HEAD | {"w": "H V; weight"}),
+    "own temperature": Block(own_temperature, HEAD | {"v": "1 H; weight"}),
     "frozen weight": Block(BLOCKS["head"].function, HEAD | {"w": "V H; frozen"}),
     "frozen bias": Block(biased, HEAD | {"b": "V; frozen"}),
 }

@@ -142,3 +142,12 @@ def test_the_backward_moves_only_if_each_rows_gradient_is_its_own(outer, early):
     schedule = planned(block)
     assert ("[" in kinds(schedule.forward), "g" in kinds(schedule.backward)) == (early, not early)
     assert_like_eager(block, schedule)
+
+
+def test_a_statistic_that_only_a_recomputed_tile_reads_is_still_merged():
+    def normalized(x, w, labels):
+        return F.cross_entropy(30 * F.normalize(F.linear(x, w), dim=-1), labels)
+
+    block = Block(normalized, bare_head().specs)
+    assert_like_eager(block, planned(block))
+    assert Plan((planned(block, torch.bfloat16),)).verify()

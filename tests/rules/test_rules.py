@@ -101,3 +101,11 @@ def test_picking_by_comparison_equals_gather():
     node = ir.gather(x, y, 1)
     before, after = ir.evaluate([node, reductions.pick_by_comparison(node).result], values)
     assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize("rows", [ir.symbol("M") - 300, ir.symbol("B") * (ir.symbol("S") - 1)])
+def test_a_use_is_proved_on_the_rows_that_a_slice_leaves(rows):
+    x = ir.input("x", (rows, 1), torch.float64)
+    before = ir.sum(ir.reshape(x, x.shape[:1]), 0)
+    assert prove_instance(before, ir.reshape(ir.sum(x, 0), (1,)), (), gradients=False)
+    assert not prove_instance(before, ir.reshape(ir.max(x, 0), (1,)), (), gradients=False)
