@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from coda_algebra.ir import Graph, Node, ShapeError, topological, tracing
 from coda_algebra.ir.aten import Unsupported
-from coda_algebra.ir.sizes import UndecidedSize
+from coda_algebra.ir.sizes import Size, UndecidedSize, always_at_most
 from coda_algebra.ir.tracing.source import failure_position, quoted
 from coda_algebra.proofs import signs
 from coda_algebra.proofs.definedness import infer_signs
 from coda_algebra.proofs.errors import ClaimError, at_users_line, explained
 from coda_algebra.proofs.infinities import has_infinity
 from coda_algebra.proofs.sampling import Sample
-from coda_algebra.proofs.specs import Signature, parse_inputs
+from coda_algebra.proofs.specs import Domain, Signature, parse_inputs
 
 
 class Program(Protocol):
@@ -47,7 +46,7 @@ class Function:
     def trace(self, signature: Signature) -> Graph:
         """Errors get the user's line as a note."""
         try:
-            return tracing.trace(self, signature.nodes, functools.partial(_is_positive, signature))
+            return tracing.trace(self, signature.nodes, _Facts(signature))
         except Exception as error:
             error.add_note(f"  at {quoted(failure_position(error))}")
             raise
@@ -59,9 +58,25 @@ class Function:
             return [torch.as_tensor(leaf).detach() for leaf in tracing.returned(result)]
 
 
-def _is_positive(signature: Signature, node: Node) -> bool:
-    order = topological([node])
-    return not has_infinity(order) and infer_signs(order, signature.domains)[node] == signs.POSITIVE
+class _Facts(tracing.Facts):
+    """What follows from the input specs."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+
+    def is_positive(self, node: Node) -> bool:
+        order = topological([node])
+        if has_infinity(order):
+            return False
+        return infer_signs(order, self.signature.domains)[node] == signs.POSITIVE
+
+    def is_index(self, node: Node, size: Size) -> bool:
+        while node.op in ("reshape", "permute", "slice", "expand", "gather"):
+            node = node.inputs[0]
+        domain = self.signature.domain(node.attrs[0]) if node.op == "input" else Domain()
+        return (
+            domain.limit is not None and not domain.ignorable and always_at_most(domain.limit, size)
+        )
 
 
 def _takes_names(function: Callable[..., Any], names: list[str]) -> bool:

@@ -43,6 +43,7 @@ _FAINT_GAP = 1e-12
 _UNCONFIRMED_GAP = 1e-2
 """With no traced program to confirm it, a difference must be far above any rounding."""
 _LARGE_GAP = 1e-5
+_DIGITS = 120
 _MAX_PRECISE = 30_000
 _MAX_FULL_ELEMENTS = 2**24
 _MAX_FULL_PRODUCTS = 2**30
@@ -205,7 +206,9 @@ class Refuter:
         sizes = found.sample.sizes
         if multiplications(self.nodes, sizes) + largest_tensor(self.nodes, sizes) > _MAX_PRECISE:
             return found.gap > _LARGE_GAP and self._is_steady(roots, found)
-        for numbers in (Precise(40, jitter=1e-14), Precise(120)):
+        # A tiny difference may be what is left when large terms cancel, so it needs more digits.
+        digits = _DIGITS * (1 + max(0, int(-math.log10(abs(seen)) / (_DIGITS / 2))))
+        for numbers in (Precise(40, jitter=1e-14), Precise(digits)):
             values = found.sample.values.items()
             inputs = {name: [*map(numbers.number, x.flatten().tolist())] for name, x in values}
             try:

@@ -45,6 +45,9 @@ FUNCTIONS = {
         2,
         2,
     ),
+    "images": lambda x, w, g: F.max_pool2d(
+        F.conv2d((x @ w).repeat(1, 2, 2), torch.arange(6.0).view(1, 1, 3, 2), padding=1), 2, 1
+    ),
     "groups": lambda x, w, g: F.group_norm(
         torch.cat([x, x * x], 1)[..., None] * g.repeat(2), 2, g.repeat(2)
     ),

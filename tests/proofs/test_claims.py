@@ -18,8 +18,8 @@ BEYOND_THE_METHOD = {
     "algebra/reshape_across",
     "model/target_by_masked_max",
     "kernel/selected_rows",
-    "kernel/top_gate",
-    "kernel/tanh_by_copysign",
+    "serving/branches_into_one_conv",
+    "serving/row_scale_in_place",
 }
 
 
@@ -30,6 +30,7 @@ def gap(claim, values):
         sides = [returned(claim[s](**next(copies))) for s in ("before", "after")]
     worst = 0.0
     for a, b in zip(*sides, strict=True):
+        a, b = a.double(), b.double()
         error = ((a - b).abs() / (1 + a.abs())).nan_to_num(torch.inf)
         worst = max(worst, error.masked_fill((a == b) | (a.isnan() & b.isnan()), 0).max().item())
     return worst
@@ -37,11 +38,13 @@ def gap(claim, values):
 
 @pytest.mark.parametrize("claim", CLAIMS, ids=lambda claim: claim["name"])
 def test_verdict(claim):
-    verdict = verify(claim["before"], claim["after"], claim["inputs"], time_limit=60)
+    is_beyond = claim["name"] in BEYOND_THE_METHOD
+    limit = 1 if is_beyond else 60  # more time would only be spent
+    verdict = verify(claim["before"], claim["after"], claim["inputs"], time_limit=limit)
     if claim["holds"]:
         samples = itertools.islice(Sampler(parse_inputs(claim["inputs"]), seed=1).ordinary(), 3)
         assert all(gap(claim, sample.values) < 1e-6 for sample in samples), "the label is wrong"
-        expected = "unknown" if claim["name"] in BEYOND_THE_METHOD else "proved"
+        expected = "unknown" if is_beyond else "proved"
         assert verdict.status == expected, verdict
     else:
         assert verdict.status == "refuted", verdict

@@ -60,7 +60,7 @@ def test_assert_equivalent_raises_with_the_verdict():
 
 
 def unsupported(x):
-    return x.sort(1).values
+    return x.lgamma()
 
 
 def branch_on_data(x):
@@ -81,7 +81,7 @@ def random(x):
 
 def swallowed(x):
     try:
-        return x.sort(1).values
+        return x.lgamma()
     except Exception:
         return x
 
@@ -89,12 +89,12 @@ def swallowed(x):
 @pytest.mark.parametrize(
     ("function", "words", "offset"),
     [
-        (unsupported, "aten.sort", 1),
+        (unsupported, "aten.lgamma", 1),
         (branch_on_data, "a branch on data", 1),
         (branch_on_size, "a branch on whether M - 9 >= 0", 1),
         (size_as_number, "the size M is used as a plain number", 1),
         (random, "aten.rand_like", 1),
-        (swallowed, "aten.sort", 2),
+        (swallowed, "aten.lgamma", 2),
     ],
 )
 def test_what_cannot_be_traced_is_unknown_at_the_users_line(function, words, offset):
@@ -169,5 +169,5 @@ def test_verify_leaves_global_state_alone():
 
 
 def test_trace_names_the_line_that_it_cannot_follow():
-    with pytest.raises(ClaimError, match=r"(?s)no stated meaning.*x\.sort\(\)"):
-        trace(lambda x: x.sort().values, {"x": "N"})
+    with pytest.raises(ClaimError, match=r"(?s)no stated meaning.*x\.lgamma\(\)"):
+        trace(lambda x: x.lgamma(), {"x": "N"})

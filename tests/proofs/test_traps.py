@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from coda_algebra import ir
-from coda_algebra.proofs import prove_equal, trace, verify
+from coda_algebra.proofs import parse_inputs, prove_equal, trace, verify
+from coda_algebra.proofs.programs import Function
+from coda_algebra.proofs.refuter import Refuter
+from coda_algebra.proofs.sampling import Sample
 
 X, XY = {"x": "M N"}, {"x": "M N", "y": "M N"}
 MASK = {"m": "M N; bool"}
@@ -225,6 +228,22 @@ UNTRACEABLE = {
     "constant in 64 bits": (lambda x: x * (torch.tensor(2**62) * 4), lambda x: x * 2.0**62 * 4, X),
     "huge real in 64 bits": (lambda x: (x * 1e30).long(), lambda x: (x * 1e30).trunc(), X),
     "offset in 32 bits": (lambda y: y.int() * 2**24 >= 0, lambda y: y >= 0, INDEX),
+    "negative zero": (
+        lambda x: torch.ones_like(x).copysign(-x),
+        lambda x: torch.where(x <= 0, 1.0, -1.0),
+        X,
+    ),
+    "position at a tie": (lambda x: x.topk(1).indices, lambda x: x.argmax(1, True), X),
+    "labels past the bins": (
+        lambda y: y.bincount(minlength=1).sum(),
+        lambda y: (y == 0).sum(),
+        INDEX,
+    ),
+    "repeated write": (
+        lambda x, y: torch.zeros_like(x).scatter(1, y, x),
+        lambda x, y: torch.zeros_like(x).scatter_add(1, y, x),
+        {"x": "M N", "y": "M N; index N"},
+    ),
     "wraps around": (lambda m: (m.byte() - 1).long(), lambda m: m.long() - 1, MASK),
     "count in 8 bits": (
         lambda m: (m.char() @ m.char().T).long(),
@@ -310,6 +329,24 @@ def test_rounding_error_refutes_nothing():
     assert verify(lambda x: x.exp().log(), lambda x: x, X)
 
 
+def test_a_difference_below_the_usual_digits_refutes_nothing():
+    def entropy(x):
+        return -(x.softmax(0) * x.log_softmax(0)).sum()
+
+    def cancelling(x):
+        return x.logsumexp(0) - (x.softmax(0) * x).sum()
+
+    signature = parse_inputs({"x": "2"})
+    graphs = tuple(trace(side, {"x": "2"}) for side in (entropy, cancelling))
+    runs = tuple(Function(side, ["x"]).run for side in (entropy, cancelling))
+    refuter, sample = (
+        Refuter(signature, runs, graphs, math.inf),
+        Sample({}, {"x": torch.tensor([-1779.0, -2068.0]).double()}),
+    )
+    assert refuter.compare(sample).gap > 0
+    assert refuter.among([sample]) is None and refuter.faint is None
+
+
 def test_a_leftover_term_is_no_refutation():
     x = ir.input("x", ["M", 1 << 20])
     assert prove_equal([x * 2], [x * 3]).status == "unknown"
@@ -317,7 +354,7 @@ def test_a_leftover_term_is_no_refutation():
 
 def test_integers_are_assumed_to_fit_only_where_that_is_not_known():
     assert verify(lambda m: (2 * m).sum(), lambda m: 2 * m.sum(), MASK).conditions == ()
-    assert verify(lambda x: x.floor() + 1, lambda x: (x + 1).floor(), X).conditions == ()
+    assert verify(lambda x: x.floor() * 2, lambda x: x.floor() + x.floor(), X).conditions == ()
     assumed = ("i64 does not overflow",)
     assert verify(lambda x: x.long(), torch.trunc, X).conditions == assumed
     assert verify(lambda y: y * y, lambda y: y.double() ** 2, INDEX).conditions == assumed

@@ -14,11 +14,13 @@ from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.aten import (  # noqa: F401 (importing them fills the tables)
     backwards,
+    bits,
     contractions,
     indexing,
     layout,
     losses,
     norms,
+    ordering,
     pointwise,
     reductions,
     rounding,

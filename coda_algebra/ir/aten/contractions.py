@@ -7,6 +7,8 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.aten.registry import add, aligned, translates, verifier_only
@@ -69,6 +71,15 @@ def _kron(x: Node, y: Node) -> Node:
     return b.reshape(outer * inner, map(operator.mul, x.shape, y.shape))
 
 
+@verifier_only("linalg_cross")
+def _cross(x: Node, y: Node, dim: int = -1) -> Node:
+    if x.shape[dim] != 3 or y.shape[dim] != 3:
+        raise ShapeError(f"a cross product needs axes of size 3: {x} and {y}")
+    u, v = ([b.slice(z, dim, i, i + 1) for i in range(3)] for z in (x, y))
+    return b.cat([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)
+
+
+verifier_only("_int_mm")(lambda x, y: b.cast(x, torch.int32) @ b.cast(y, torch.int32))
 translates("mm.dtype bmm.dtype")(lambda x, y, dtype: matmul(b.cast(x, dtype), b.cast(y, dtype)))
 
 

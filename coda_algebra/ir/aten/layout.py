@@ -96,7 +96,7 @@ def sliced(
     return b.slice(x, dim, start, end, step)
 
 
-@translates("narrow")
+@translates("narrow narrow_copy")
 def narrow(x: Node, dim: int, start: Size, length: Size) -> Node:
     size = x.shape[b.axis_of(x, dim)]
     start = start if at_most(0, start) else as_size(start + size)
@@ -221,6 +221,13 @@ def _flip(x: Node, dims: Sequence[int]) -> Node:
             x = b.cat([b.slice(x, axis, 1, 2), b.slice(x, axis, 0, 1)], axis)
         else:
             x = b.gather(x, (size - 1) - c.positions(size, axis, x.rank), axis)
+    return x
+
+
+@verifier_only("rot90")
+def _rot90(x: Node, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Node:
+    for _ in range(turns % 4):
+        x = c.transpose(_flip(x, dims[1:]), *dims)
     return x
 
 

@@ -16,6 +16,7 @@ from coda_algebra.ir.aten.registry import (
     Unsupported,
     add,
     aligned,
+    arbitrary,
     broadcasting,
     converted,
     div,
@@ -270,6 +271,42 @@ def _hardshrink(x: Node, limit: Any = 0.5) -> Node:
     return b.where(b.le(b.abs(x), limit), 0, x)
 
 
+def _signbit(x: Operand) -> Node:
+    """The reals have one zero, so which of the two floats it is must not matter."""
+    if not isinstance(x, Node):
+        return b.const(math.copysign(1, x) < 0)
+    negative = b.lt(x, 0)
+    if not x.dtype.is_floating_point:
+        return negative
+    return b.logical_or(negative, b.logical_and(b.eq(x, 0), arbitrary("sign of zero", negative)))
+
+
+@verifier_only("copysign")
+def _copysign(x: Node, y: Operand) -> Node:
+    dtype = b.result_dtype(x, y)
+    size = b.cast(b.abs(x), dtype if dtype.is_floating_point else torch.get_default_dtype())
+    return where(_signbit(y), -size, size)
+
+
+@verifier_only("nan_to_num")
+def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(x.dtype).max
+    y = b.where(b.eq(x, math.inf), largest if posinf is None else posinf, x)
+    y = b.where(b.eq(x, -math.inf), -largest if neginf is None else neginf, y)
+    return b.where(b.ne(x, x), nan or 0, y)
+
+
+def _skipping_nan(extremum: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
+    return lambda x, y: b.where(b.ne(x, x), y, b.where(b.ne(y, y), x, extremum(x, y)))
+
+
+def _sinc(x: Node) -> Node:
+    angle = x * math.pi
+    return b.where(b.eq(x, 0), 1, b.sin(angle) / angle)
+
+
 _RARER: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: b.ne(x, x),
     "isposinf": lambda x: b.eq(x, math.inf),
@@ -277,6 +314,19 @@ _RARER: dict[str, Callable[..., Any]] = {
     "isinf": lambda x: b.logical_or(b.eq(x, math.inf), b.eq(x, -math.inf)),
     "atanh": lambda x: b.log((1 + x) / (1 - x)) / 2,
     "asinh": lambda x: b.log(x + c.sqrt(x**2 + 1)),
+    "acosh": lambda x: b.log(x + c.sqrt(x**2 - 1)),
+    "sinc": _sinc,
+    "signbit": _signbit,
+    "heaviside": lambda x, at_zero: b.where(b.eq(x, 0), at_zero, b.cast(b.gt(x, 0), x.dtype)),
+    "fmax": _skipping_nan(b.maximum),
+    "fmin": _skipping_nan(b.minimum),
+    "deg2rad": lambda x: x * math.pi / 180,
+    "rad2deg": lambda x: x * 180 / math.pi,
+    "logaddexp2": lambda x, y: logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
+    "special_xlog1py": lambda x, y: b.where(b.eq(x, 0), 0, x * b.log(b.add(y, 1))),
+    "special_entr": lambda x: b.where(b.eq(x, 0), 0, -x * b.log(x)),
+    "special_log_ndtr": lambda x: b.log(_DIRECT["special_ndtr"](x)),
+    "special_erfcx": lambda x: b.exp(x**2) * (1 - b.erf(x)),
 }
 for _names, _function in _RARER.items():
-    verifier_only(_names)(_function)
+    verifier_only(_names)(broadcasting(_function))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
-from coda_algebra.ir.aten.layout import broadcast_tensors, flatten, unbind
+from coda_algebra.ir.aten.layout import broadcast_tensors, flatten, narrow
 from coda_algebra.ir.aten.pointwise import clamp
 from coda_algebra.ir.aten.registry import (
     Unsupported,
@@ -20,12 +21,16 @@ from coda_algebra.ir.aten.registry import (
     verifier_only,
     widened,
 )
+from coda_algebra.ir.aten.rounding import remainder
 from coda_algebra.ir.constants import exact
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.sizes import product
 
 Dims = int | Sequence[int] | None
 Reduce = Callable[[Node, tuple[int, ...]], Node]
+
+_MAX_FACTORS = 64
+_RENORM_EPS = 1e-7
 
 
 def _axes(x: Node, dim: Dims) -> tuple[int, ...]:
@@ -53,7 +58,7 @@ def _in_float32(function: Reduce) -> Reduce:
     return wide
 
 
-def _reversed_order(x: Node) -> Node:
+def reversed_order(x: Node) -> Node:
     """Values whose maximum lies where the minimum of `x` does. It is its own inverse."""
     return b.logical_not(x) if x.dtype == torch.bool else -x
 
@@ -66,7 +71,7 @@ total = translates("sum")(_reduction(b.sum))
 translates("mean")(_reduction(_in_float32(c.mean)))
 translates("amax max.default")(_reduction(b.max))
 translates("amin min.default")(
-    _reduction(lambda x, axes: _reversed_order(b.max(_reversed_order(x), axes)))
+    _reduction(lambda x, axes: reversed_order(b.max(reversed_order(x), axes)))
 )
 translates("logsumexp special_logsumexp")(_reduction(_in_float32(c.logsumexp)))
 translates("any")(_reduction(_any))
@@ -82,8 +87,8 @@ def _max_and_position(x: Node, dim: int, keepdim: bool = False) -> tuple[Node, N
 
 @translates("min.dim")
 def _min_and_position(x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
-    top, position = _max_and_position(_reversed_order(x), dim, keepdim)
-    return _reversed_order(top), position
+    top, position = _max_and_position(reversed_order(x), dim, keepdim)
+    return reversed_order(top), position
 
 
 @translates("var_mean")
@@ -122,12 +127,16 @@ def _vector_norm(
     dtype: torch.dtype | None = None,
 ) -> Node:
     power = exact(2 if order is None else order)
-    if power <= 0:
+    if -math.inf < power < 0:
         raise Unsupported(f"a norm of order {order}")
 
     def norm(x: Node, axes: tuple[int, ...]) -> Node:
         if power == math.inf:
             return b.max(b.abs(x), axes)
+        if power == -math.inf:
+            return -b.max(-b.abs(x), axes)
+        if power == 0:
+            return b.sum(b.cast(b.ne(x, 0), x.dtype), axes)
         powers = b.sum((x if power % 2 == 0 else b.abs(x)) ** power, axes)
         # The gradient of a norm is 0 at the origin, where that of a root is not defined.
         return powers if power == 1 else b.where(b.eq(powers, 0), 0, powers) ** (1 / power)
@@ -169,14 +178,57 @@ def _argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     return _max_and_position(x, dim, keepdim)[1]
 
 
-verifier_only("argmin")(lambda x, *args: _argmax(_reversed_order(x), *args))
+verifier_only("argmin")(lambda x, *args: _argmax(reversed_order(x), *args))
 
 
 verifier_only("logcumsumexp")(lambda x, dim: b.log(_cumsum(b.exp(x), dim)))
 verifier_only("count_nonzero")(lambda x, dim=None: total(b.ne(x, 0), dim))
 
 
-@verifier_only("prod.dim_int")
-def _prod(x: Node, dim: int, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
-    result = functools.reduce(b.mul, unbind(converted(x, dtype), dim))
-    return c.unsqueeze(result, dim) if keepdim else result
+def _multiplied(x: Node, summed: Callable[[Node], Node]) -> Node:
+    """A product of any length: add up the logs, and count the zeros and the negative factors."""
+    if not x.dtype.is_floating_point:
+        raise Unsupported("a product of integers along an axis of symbolic or great length")
+    zero = b.eq(x, 0)
+    size = b.exp(summed(b.log(b.where(zero, 1, b.abs(x)))))
+    signed = b.where(b.eq(remainder(summed(b.lt(x, 0)), 2), 0), size, -size)
+    return b.where(b.eq(summed(zero), 0), signed, 0)
+
+
+def _factors(x: Node, dim: int) -> Sequence[Node]:
+    """The slices along a short axis of fixed size, or none."""
+    size = x.shape[dim]
+    is_short = isinstance(size, int) and size <= _MAX_FACTORS
+    return [narrow(x, dim, i, 1) for i in range(size if is_short else 0)]
+
+
+def _accumulated(x: Node, dtype: torch.dtype | None) -> Node:
+    return b.cast(x, dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
+
+
+@verifier_only("prod")
+def _prod(
+    x: Node, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Node:
+    x = _accumulated(x, dtype)
+    x, axis = (flatten(x), 0) if dim is None else (x, dim)
+    if factors := _factors(x, axis):
+        result = functools.reduce(b.mul, factors)
+    else:
+        result = _multiplied(x, lambda terms: b.sum(terms, axis))
+    return result if keepdim else c.squeeze(result, axis)
+
+
+@verifier_only("cumprod")
+def _cumprod(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
+    x = _accumulated(x, dtype)
+    if factors := _factors(x, dim):
+        return b.cat(list(itertools.accumulate(factors, b.mul)), dim)
+    return _multiplied(x, lambda terms: _cumsum(terms, dim))
+
+
+@verifier_only("renorm")
+def _renorm(x: Node, order: Any, dim: int, limit: Any) -> Node:
+    others = [axis for axis in range(x.rank) if axis != b.axis_of(x, dim)]
+    norm = _vector_norm(x, order, others, keepdim=True)
+    return x * b.where(b.gt(norm, limit), limit / (norm + _RENORM_EPS), 1)

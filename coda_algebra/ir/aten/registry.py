@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,9 @@ FUSIBLE: dict[str, Callable[..., Any]] = {}
 """Operators by name (`add`), or by name and overload (`max.dim`), which is looked up first."""
 VERIFIER_ONLY: dict[str, Callable[..., Any]] = {}
 """Operators whose translation states their meaning but is no way to compute them."""
+
+
+_ARBITRARY = itertools.count()
 
 
 class Unsupported(Exception):
@@ -64,3 +68,8 @@ def widened(x: Node) -> Node:
 def converted(x: Node, dtype: torch.dtype | None) -> Node:
     """Apply an operator's optional `dtype` argument."""
     return x if dtype is None else b.cast(x, dtype)
+
+
+def arbitrary(what: str, like: Node) -> Node:
+    """A value that PyTorch leaves open, as an extra input: a proof must hold whatever it is."""
+    return b.input(f"{what} {next(_ARBITRARY)}", like.shape, like.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -25,7 +26,14 @@ def _floor(x: Node) -> Node:
 
 
 verifier_only("ceil")(lambda x: -_floor(-x))
-verifier_only("trunc")(lambda x: b.cast(b.cast(x, torch.int64), x.dtype))
+
+
+@verifier_only("trunc")
+def _trunc(x: Node) -> Node:
+    return b.cast(b.cast(x, torch.int64), x.dtype)
+
+
+verifier_only("frac")(lambda x: x - _trunc(x))
 
 
 @verifier_only("round.default")
@@ -36,12 +44,14 @@ def _round(x: Node) -> Node:
 
 
 @verifier_only("floor_divide")
-def _floor_divide(x: Any, y: Any) -> Node:
+def floor_divide(x: Any, y: Any) -> Node:
     quotient = mul(b.cast(x, torch.float64), b.cast(y, torch.float64) ** -1)
     return b.cast(_floor(quotient), b.result_dtype(x, y))
 
 
-verifier_only("remainder")(lambda x, y: add(x, -mul(_floor_divide(x, y), y)))
+@verifier_only("remainder")
+def remainder(x: Any, y: Any) -> Node:
+    return add(x, -mul(floor_divide(x, y), y))
 
 
 @verifier_only("div.Tensor_mode div.Scalar_mode")
@@ -49,4 +59,10 @@ def _divide(x: Node, y: Any, rounding_mode: str | None = None) -> Node:
     result = div(x, y)
     if rounding_mode == "trunc":
         return b.cast(b.cast(result, torch.int64), b.result_dtype(x, y))
-    return result if rounding_mode is None else _floor_divide(x, y)
+    return result if rounding_mode is None else floor_divide(x, y)
+
+
+verifier_only("fmod")(lambda x, y: add(x, -mul(_divide(x, y, "trunc"), y)))
+verifier_only("round.decimals")(
+    lambda x, decimals: _round(x * Fraction(10) ** decimals) / Fraction(10) ** decimals
+)

@@ -17,29 +17,27 @@ from coda_algebra.ir import build
 from coda_algebra.ir.graph import Conduct, Graph
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.tracing.paths import watched
-from coda_algebra.ir.tracing.recorder import Functions, Recorder, unwrapped
+from coda_algebra.ir.tracing.recorder import Facts, Functions, Recorder, unwrapped
 from coda_algebra.ir.tracing.refusals import refusals_raised
 from coda_algebra.ir.tracing.results import returned, structure
 from coda_algebra.ir.tracing.stand_ins import sizes_as_integers
 from coda_algebra.ir.tracing.tensor import Traced
 
-__all__ = ["default_dtype", "returned", "trace"]
+__all__ = ["Facts", "default_dtype", "returned", "trace"]
 
 _GLOBAL_STATE = threading.RLock()
 
 
 def trace(
-    function: Callable[..., Any],
-    inputs: Sequence[Node],
-    is_positive: Callable[[Node], bool] = lambda node: False,
+    function: Callable[..., Any], inputs: Sequence[Node], facts: Facts | None = None
 ) -> Graph:
     """Return the graph of `function(*tensors)`, with one tensor for each of the `inputs`.
 
     The outputs are the tensors that it returns, flattened. The graph holds for all sizes >= 1.
     Otherwise this raises `Unsupported`, or `UndecidedSize` where an operator such as `x[:64]`
-    acts differently at different sizes. `x ** y` has a meaning only if `is_positive(x)`.
+    acts differently at different sizes. `x ** y` has a meaning only if `facts` say that x > 0.
     """
-    recorder = Recorder(is_positive)
+    recorder = Recorder(facts or Facts())
     is_double = any(x.dtype == torch.float64 for x in inputs)
     with default_dtype(torch.float64 if is_double else torch.float32), refusals_raised():
         tensors = [Traced(x) for x in inputs]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -18,17 +17,20 @@ from torch.utils._pytree import tree_leaves
 
 from coda_algebra.ir import aten, build
 from coda_algebra.ir.aten import Unsupported
+from coda_algebra.ir.aten.indexing import bincount
 from coda_algebra.ir.aten.layout import expand
 from coda_algebra.ir.aten.pointwise import power_of_positive
+from coda_algebra.ir.aten.registry import arbitrary
 from coda_algebra.ir.node import Node, topological
+from coda_algebra.ir.sizes import Size
 from coda_algebra.ir.tracing.paths import unwatched
 from coda_algebra.ir.tracing.refusals import may_refuse
 from coda_algebra.ir.tracing.source import position, user_frame
 from coda_algebra.ir.tracing.spellings import SPELLINGS
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC, from_torch, same_shape
 from coda_algebra.ir.tracing.tensor import Traced
+from coda_algebra.ir.tracing.windows import OPERATORS
 
-_ALLOCATIONS = itertools.count()
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _DECOMPOSITIONS = "torch._decomp.decompositions"
@@ -48,6 +50,17 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, SYMBOLIC):
         return from_torch(value)
     return [*map(unwrapped, value)] if isinstance(value, (list, tuple)) else value
+
+
+class Facts:
+    """What is known of the values, for the operators whose meaning needs it. Here, nothing."""
+
+    def is_positive(self, node: Node) -> bool:
+        return False
+
+    def is_index(self, node: Node, size: Size) -> bool:
+        """Whether the node's elements lie in `range(size)`."""
+        return False
 
 
 class Functions(TorchFunctionMode):
@@ -92,9 +105,9 @@ def _written_to(out: Traced, result: Traced) -> Tensor:
 class Recorder(TorchDispatchMode):
     """Translates each operator as it runs, and notes the user's line and names."""
 
-    def __init__(self, is_positive: Callable[[Node], bool]) -> None:
+    def __init__(self, facts: Facts) -> None:
         super().__init__()
-        self.is_positive = is_positive
+        self.facts = facts
         self.origins: dict[Node, str] = {}
         self.frames: dict[FrameType, None] = {}
         self.integers: dict[Node, None] = {}
@@ -121,6 +134,8 @@ class Recorder(TorchDispatchMode):
             return args[0].shape == args[1].shape
         plain = name.removesuffix("_") if _is_in_place(func) else _EMPTY.get(name, name)
         handler = aten.handler_for(plain, func._overloadname, verifying=True)
+        if name == "bincount" and args[2:] and self.facts.is_index(*unwrapped(args[::2])):
+            handler = bincount
         if handler is None or func.namespace not in ("aten", "prims"):
             return self._decomposed(func, args, kwargs)
         with unwatched():
@@ -138,8 +153,7 @@ class Recorder(TorchDispatchMode):
             self._note(build.cast(power_of_positive(*operands), build.result_dtype(*operands)))
         result = aten.call(handler, operands, options)
         if name in _EMPTY:
-            label = f"uninitialized {next(_ALLOCATIONS)}"  # an extra input, which may hold anything
-            result = build.input(label, result.shape, result.dtype)
+            result = arbitrary("uninitialized", result)
         self._note(result)
         if _is_in_place(func):
             return self._overwritten(func, args[0], result)
@@ -156,10 +170,10 @@ class Recorder(TorchDispatchMode):
         if not isinstance(exponent, Node) or exponent.op == "const":
             return False
         # In integers, a negative exponent gives 0.
-        is_exact = build.result_dtype(base, exponent).is_floating_point or self.is_positive(
+        is_exact = build.result_dtype(base, exponent).is_floating_point or self.facts.is_positive(
             exponent + 1
         )
-        return is_exact and self.is_positive(build.as_node(base))
+        return is_exact and self.facts.is_positive(build.as_node(base))
 
     def _overwritten(self, func: OpOverload, target: Tensor, value: Node) -> Tensor:
         if func.overloadpacket is torch.ops.aten.detach_:
@@ -175,6 +189,9 @@ class Recorder(TorchDispatchMode):
         """Run PyTorch's own definition of the operator in terms of others."""
         definition = decomposition_table.get(func)
         with self:
+            spelling = OPERATORS.get(func)
+            if spelling and (result := spelling(*args, **kwargs)) is not NotImplemented:
+                return result
             if definition and inspect.unwrap(definition).__module__ == _DECOMPOSITIONS:
                 return definition(*args, **kwargs)
             if func.has_kernel_for_dispatch_key(_COMPOSITE):

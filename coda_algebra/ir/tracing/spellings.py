@@ -12,10 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_algebra.ir import build
-from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.tracing.complex_pairs import Complex, polar
+from coda_algebra.ir.tracing.layers import LAYERS
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC, from_torch
 from coda_algebra.ir.tracing.tensor import Traced
+from coda_algebra.ir.tracing.windows import WINDOWS
+
+_FOR_EACH = "_foreach_"
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
@@ -29,71 +32,6 @@ def _one_hot(labels: Tensor, num_classes: Any = -1) -> Any:
     if not isinstance(num_classes, torch.SymInt):
         return NotImplemented
     return (labels.unsqueeze(-1) == torch.arange(num_classes)).long()  # type: ignore[call-overload]
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: Any = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if dropout_p:
-        raise Unsupported("dropout is random")
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    if is_causal and attn_mask is not None:
-        raise Unsupported("attention with both attn_mask and is_causal, on which backends differ")
-    if is_causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ value
-    if attn_mask is None:
-        return scores.softmax(-1) @ value
-    if attn_mask.dtype != torch.bool:
-        bias, attn_mask = attn_mask, attn_mask > -math.inf
-        scores = scores + bias.masked_fill(~attn_mask, 0)
-    # A row that is hidden altogether gives zeros.
-    weights = (scores - scores.amax(-1, keepdim=True).detach()).exp() * attn_mask
-    total = weights.sum(-1, keepdim=True)
-    return weights / total.masked_fill(total == 0, 1) @ value
-
-
-def _group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    grouped = input.unflatten(1, (num_groups, -1)).flatten(2)
-    y = F.layer_norm(grouped, grouped.shape[-1:], eps=eps).reshape(input.shape).movedim(1, -1)
-    y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).movedim(-1, 1)
-
-
-def _conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> Any:
-    if isinstance(padding, str):
-        return NotImplemented
-    stride, padding, dilation = (
-        n[0] if isinstance(n, Sequence) else n for n in (stride, padding, dilation)
-    )
-    span = (weight.size(-1) - 1) * dilation + 1
-    windows = F.pad(input, (padding, padding)).unfold(-1, span, stride)[..., ::dilation]
-    grouped = windows.unflatten(-3, (groups, -1)), weight.unflatten(0, (groups, -1))
-    y = torch.einsum("...gclk,gock->...gol", *grouped).flatten(-3, -2)
-    return y if bias is None else y + bias.unsqueeze(-1)
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
@@ -111,6 +49,58 @@ def _linspace(
     return share * end + (1 - share) * start
 
 
+def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, **options: Any) -> Any:
+    exponents = _linspace(start, end, steps, **options)
+    return exponents if exponents is NotImplemented else base**exponents
+
+
+def _for_each(name: str) -> Callable[..., Any]:
+    """`torch._foreach_add(xs, ys)` is `x.add(y)` for each pair, and likewise for the others."""
+    method = name.removeprefix(_FOR_EACH)
+
+    def spelling(*args: Any, **options: Any) -> Any:
+        if not hasattr(Tensor, method) or not isinstance(args[0], Sequence):
+            return NotImplemented
+        columns = (x if isinstance(x, Sequence) else [x] * len(args[0]) for x in args)
+        results = []
+        for x, *operands in zip(*columns, strict=True):
+            scale = {"value": operands.pop()} if method.startswith("addc") and operands[2:] else {}
+            results.append(getattr(x, method)(*operands, **scale, **options))
+        return tuple(results)
+
+    return spelling
+
+
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if wrap or x.ndim != 2:
+        return NotImplemented
+    return x.masked_fill_(torch.arange(x.size(0))[:, None] == torch.arange(x.size(1)), fill_value)
+
+
+def _matrix_norm(
+    input: Tensor, ord: Any = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False
+) -> Any:
+    if isinstance(ord, str) or abs(ord) not in (1, math.inf):
+        return NotImplemented
+    summed, compared = dim if abs(ord) == 1 else reversed(dim)
+    sums = input.abs().sum(summed, keepdim=True)
+    norm = sums.amax(compared, keepdim=True) if ord > 0 else sums.amin(compared, keepdim=True)
+    return norm if keepdim else norm.squeeze(tuple(dim))
+
+
+def _cov(input: Tensor, *, correction: int = 1, **weights: Any) -> Any:
+    if any(weight is not None for weight in weights.values()) or correction > 1:
+        return NotImplemented
+    rows = torch.atleast_2d(input)
+    centred = rows - rows.mean(1, keepdim=True)
+    return (centred @ centred.T / (rows.size(1) - correction)).squeeze()
+
+
+def _isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
+    gap = (input - other).abs()
+    return (input == other) | ((gap <= atol + rtol * other.abs()) & (gap < math.inf))
+
+
 def _times(x: Tensor, y: Any) -> Any:
     return Complex.of(x) * y if isinstance(y, complex) else NotImplemented
 
@@ -119,9 +109,16 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
     F.one_hot: _one_hot,
-    F.scaled_dot_product_attention: _attention,
-    F.group_norm: _group_norm,
-    F.conv1d: _conv1d,
+    **LAYERS,
+    **WINDOWS,
+    **{getattr(torch, name): _for_each(name) for name in dir(torch) if name.startswith(_FOR_EACH)},
+    torch.Tensor.fill_diagonal_: _fill_diagonal,
+    torch.linalg.matrix_norm: _matrix_norm,
+    torch.logspace: _logspace,
+    torch.cov: _cov,
+    torch.Tensor.cov: _cov,
+    torch.isclose: _isclose,
+    torch.Tensor.isclose: _isclose,
     torch.cdist: _cdist,
     torch.linspace: _linspace,
     torch.linalg.multi_dot: lambda tensors: functools.reduce(torch.matmul, tensors),
