@@ -14,9 +14,9 @@ from torch.utils import _pytree as pytree
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import guarded
 from coda_algebra.planner import Schedule
 from coda_algebra.report import Plan
-from coda_algebra.report.contents import products
 from coda_algebra.runtime.timing import Work
 
 
@@ -32,7 +32,7 @@ def floor(plan: Plan, forward: Work, device: str) -> Work:
     calls: list[Work] = []
     for schedule in (part for part in plan.parts if isinstance(part, Schedule)):
         sizes = schedule.region.example_sizes
-        for product in products(schedule):
+        for product in _needed_products(schedule):
             operands = []
             for side, x in enumerate(product.inputs):
                 shape = tuple(ir.size_value(size, sizes) for size in x.shape)
@@ -47,6 +47,13 @@ def floor(plan: Plan, forward: Work, device: str) -> Work:
             call()
 
     return run
+
+
+def _needed_products(schedule: Schedule) -> list[Node]:
+    """All but the sample for an estimated shift, which other plans do without."""
+    guards = (guarded(node) for step in schedule.steps for node in step.guards)
+    samples = {product for guard in guards if guard for product in guard.sample}
+    return [product for product in schedule.products if product not in samples]
 
 
 def _is_transposed(node: Node) -> bool:

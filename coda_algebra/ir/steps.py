@@ -48,8 +48,24 @@ class Step:
 
         It tries their estimates, and runs again if any turns out to be too low.
         """
-        found = ((node, guarded(node)) for node in self.outputs if self.kind == "gemm")
-        return [node for node, guard in found if guard and guard.estimate in self.inputs]
+        if self.kind != "gemm":
+            return []
+        return [x for x in self.outputs if (guard := guarded(x)) and guard.estimate in self.inputs]
+
+    @property
+    def patches(self) -> dict[Node, Node]:
+        """The outputs that replace one element in each row of a temporary, each with that."""
+        found = {}
+        for output in self.outputs if self.kind == "rows" else ():
+            selection = self._uncast(output)
+            if selection.op != "where" or not is_position_test(selection.inputs[0]):
+                continue
+            _, element, whole = map(self._uncast, selection.inputs)
+            alike = (whole.shape, whole.dtype) == (output.shape, output.dtype)
+            is_temporary = whole in self.inputs and viewed(whole).op != "input"
+            if alike and is_temporary and element.shape[1:] == (1,):
+                found[output] = whole
+        return found
 
     @property
     def partials(self) -> list[Node]:
@@ -57,6 +73,11 @@ class Step:
         if self.kind == "torch":
             return []
         return [x for x in self.outputs if is_row_statistic(x) or is_column_statistic(x)]
+
+    def _uncast(self, node: Node) -> Node:
+        while node.op == "cast" and node not in self.inputs:
+            node = node.inputs[0]
+        return node
 
 
 @dataclass(frozen=True)
@@ -101,6 +122,16 @@ def is_column_statistic(node: Node) -> bool:
     return node.op == "sum" and 0 in node.attrs[0]
 
 
+def is_over_rows(node: Node) -> bool:
+    """Whether the node is a product that sums over the rows, as a weight's gradient is."""
+    return node.op == "matmul" and node.inputs[0].op == "permute"
+
+
+def is_position_test(node: Node) -> bool:
+    """Whether the node compares each column's number with something, such as a label."""
+    return node.op == "eq" and viewed(node.inputs[0]).op == "iota"
+
+
 def running_max(node: Node) -> Node | None:
     """For a row's `sum(exp(x - m))` with `m = max(x)`, return `m`. The two merge as a pair."""
     if node.op != "sum" or not is_row_statistic(node) or node.inputs[0].op != "exp":
@@ -124,6 +155,12 @@ class Guard(NamedTuple):
     def node(self) -> Node:
         top = build.max(self.values, 1)
         return build.where(build.lt(GUARD_MARGIN, top - self.estimate), top, self.estimate)
+
+    @property
+    def sample(self) -> list[Node]:
+        """The products that are computed for the estimate alone."""
+        wanted = set(topological([self.values]))
+        return [x for x in topological([self.estimate]) if x.op == "matmul" and x not in wanted]
 
     @property
     def parts(self) -> list[Node]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.build import make
-from coda_algebra.ir.steps import VIEWS, Kind, Step, is_row_statistic, running_max
+from coda_algebra.ir.steps import VIEWS, Kind, Step, is_row_statistic
+from coda_algebra.planner import reasons
 from coda_algebra.planner.dependence import Where
+from coda_algebra.planner.joint import Joint
+from coda_algebra.planner.locality import pieces
 from coda_algebra.planner.placement import Placement, Record, Slot, Target
-from coda_algebra.planner.roles import Role, pieces, why_foreign
+from coda_algebra.planner.roles import Role
 from coda_algebra.planner.storage import Traffic
 from coda_algebra.rules import ROUTINE, reductions
+from coda_algebra.rules.reals import without_casts
 
 _KINDS: dict[str, Kind] = {
     "gemm": "gemm",
@@ -27,16 +30,23 @@ _KINDS: dict[str, Kind] = {
 
 
 class Assembly:
-    """Builds steps in order. `inputs` maps each real input to the one with the user's dtype."""
+    """Builds steps in order. `inputs` are those of both passes, in the user's dtypes."""
 
-    def __init__(self, placement: Placement, inputs: Mapping[Node, Node]) -> None:
-        self.placement, self.roles, self.inputs = placement, placement.roles, inputs
+    def __init__(self, placement: Placement, joint: Joint, inputs: Sequence[Node]) -> None:
+        self.placement, self.roles, self.joint = placement, placement.roles, joint
+        self.inputs = {real: typed for typed, real in without_casts(inputs).items()}
         self.stored: dict[tuple[int, Target], Node] = {}
-        self.names: dict[Node, str] = {}
+        self.names: dict[Node, str] = {}  # only those that come from the user's
         self.origins: dict[Node, str] = {}
-        self.counts: Counter[str] = Counter()
-        for real, typed in inputs.items():
-            self.label(typed, real)
+        for real, typed in self.inputs.items():
+            self._label(typed, real)
+
+    def output(self, node: Node, base: Node, record: Record) -> Node:
+        """Like `view`, for an output of a pass. A part of a buffer keeps its own name."""
+        typed = self.view(node, base, record)
+        if typed.op == "slice":
+            self._label(typed, node)
+        return typed
 
     def view(self, node: Node, base: Node, record: Record) -> Node:
         """The typed form of `node`, a view of `base`, which lies at `record`."""
@@ -54,52 +64,39 @@ class Assembly:
         outputs = [builder.output(target) for target in traffic.writes]
         for target, output in zip(traffic.writes, outputs, strict=True):
             self.stored[index, target] = output
-            self.names.setdefault(output, self._name(target, builder.slot))
-            self.label(output, target.node)
+            self._label(output, target.node, self._form(target))
+        in_memory = {*traffic.reads, *(target.node for target in traffic.writes)}
         for node, typed in builder.typed.items():
-            if (
-                all(target.node is not node for target in traffic.writes)
-                and node not in traffic.reads
-            ):
-                self.label(typed, node)
+            if node not in in_memory:
+                self._label(typed, node)
         maxima = [self.stored[record.slot, record.target] for record in traffic.maxima]
         used = set(ir.topological(outputs, stop=builder.inputs))
         inputs = dict.fromkeys([*(x for x in builder.inputs if x in used), *maxima])
         edges = tuple(inputs), tuple(dict.fromkeys(outputs))
         kind, rounded = _KINDS[builder.slot.work], tuple(builder.rounded)
-        return Step(kind, *edges, builder.reason(), builder.rules(), rounded)
+        return Step(kind, *edges, self._reason(builder), builder.rules(), rounded)
 
-    def _name(self, target: Target, slot: Slot) -> str:
-        """The user's name, and the form if that is unusual; or else what the value is."""
+    def _reason(self, builder: _StepBuilder) -> str:
+        nodes = [target.node for target in builder.traffic.writes]
+        if builder.slot.work == "rows":
+            return reasons.why_rows(self.placement, builder.slot, nodes, self.joint)
+        if builder.slot.work != "torch":
+            return ""
+        foreign = [x for x in builder.computed if self.roles.role[x] is Role.FOREIGN]
+        return reasons.why_torch(self.roles, foreign or nodes)
+
+    def _form(self, target: Target) -> str:
+        """A suffix for a value that is stored otherwise than the user's program holds it."""
         node, dtype = target
-        if name := self.roles.notes[node].name:
-            if dtype is None or (dtype != self.roles.precision[node] and node.op != "sum"):
-                return f"{name}_{ir.dtype_name(dtype) if dtype else 'parts'}"
-            return name
-        if node.op in ("sum", "max"):
-            stem = "sumexp" if running_max(node) else node.op
-        else:
-            stem = "acc" if node in slot.accumulators else "t"
-        stem = f"d{stem}" if slot.backward else stem
-        self.counts[stem] += 1
-        return f"{stem}{self.counts[stem]}"
+        if dtype is None:
+            return "_parts"
+        usual = dtype == self.roles.precision[node] or node.op == "sum"
+        return "" if usual else f"_{ir.dtype_name(dtype)}"
 
-    def name_stacked(self, gradients: Sequence[Node], typed: Sequence[Node]) -> None:
-        """Name a buffer that holds several gradients after them all, as in `dq_dk_dv_weight`."""
-        members: dict[Node, list[list[str]]] = {}
-        for real, node in zip(gradients, typed, strict=True):
-            if node.op == "slice" and (name := self.roles.notes[real].name):
-                members.setdefault(node.inputs[0], []).append(name.split("_"))
-        for buffer, names in members.items():
-            suffix: list[str] = []
-            while all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
-                suffix, names = [names[0][-1], *suffix], [name[:-1] for name in names]
-            self.names[buffer] = "_".join([*(word for name in names for word in name), *suffix])
-
-    def label(self, typed: Node, real: Node) -> None:
+    def _label(self, typed: Node, real: Node, suffix: str = "") -> None:
         note = self.roles.notes[real]
         if note.name:
-            self.names.setdefault(typed, note.name)
+            self.names.setdefault(typed, note.name + suffix)
         if note.origin:
             self.origins.setdefault(typed, note.origin)
 
@@ -116,13 +113,18 @@ class _StepBuilder:
         # Whoever reads a stored tile with its maximum must find that the two agree.
         maxima = [node for node in roots if node.op == "max" and is_row_statistic(node)]
         compared = set(ir.topological(maxima, stop=ends))
-        compared = compared if slot.accumulators else compared & self.roles.exact
+        if not slot.accumulators:
+            compared &= self.roles.exact
         tiles = {x.node: x for x in traffic.writes if x.dtype not in (None, self.roles.working)}
         for node in ir.topological(roots, stop=ends):
             self.typed[node] = self._value(node)
             if node in compared and node in tiles and node.dtype.is_floating_point:
                 self.typed[node] = self.output(tiles[node])
                 self.rounded.append(self.typed[node])
+
+    @property
+    def computed(self) -> list[Node]:
+        return [node for node in self.typed if node not in self.loaded]
 
     def _source(self, node: Node) -> Node | None:
         """The stored value that the node is loaded from."""
@@ -178,44 +180,10 @@ class _StepBuilder:
         return result
 
     def rules(self) -> tuple[str, ...]:
-        computed = [node for node in self.typed if node not in self.loaded]
-        computed += [x for node in self.slot.accumulators for x in self.roles.products(node)]
-        rules = [rule for node in computed for rule in self.roles.notes[node].rules]
-        for node, dtype in self.traffic.writes:
-            if dtype is None:
-                rules.append(reductions.splitting(node, bool(running_max(node))))
+        products = [x for node in self.slot.accumulators for x in self.roles.products(node)]
+        rules = [rule for node in self.computed + products for rule in self.roles.notes[node].rules]
+        rules += [reductions.splitting(x) for x, dtype in self.traffic.writes if dtype is None]
         return tuple(dict.fromkeys(rule.name for rule in rules if rule not in ROUTINE))
-
-    def reason(self) -> str:
-        """Why the step is no GEMM's epilogue, and what would make it one."""
-        roles, nodes = self.roles, [target.node for target in self.traffic.writes]
-        if self.slot.work == "torch":
-            own = [x for x in self.typed if x not in self.loaded and roles.role[x] is Role.FOREIGN]
-            wide = "the product is not in 16 bits like the region's others; in their dtype it fuses"
-            reasons = (wide if x in roles.slow else why_foreign(x) for x in own or nodes)
-            return "; ".join(dict.fromkeys(reasons))
-        if self.slot.work != "rows":
-            return ""
-        needs = [roles.needs[node] for node in nodes]
-        if all(roles.base(node).op == "input" for node in nodes):
-            return "it casts an input for a GEMM; an input in the GEMM's dtype needs no pass"
-        placement = self.assembly.placement
-        makers = (placement.slots[placement.home[x]] for need in needs for x in need.near)
-        if not any(slot.backward == self.slot.backward for slot in makers):
-            return (
-                "it starts from values in memory, which no GEMM of this region holds in registers;"
-                " compiling it together with the GEMM that makes them would fuse it"
-            )
-        if any(
-            roles.role[x] in (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC)
-            for n in needs
-            for x in n.far
-        ):
-            return (
-                "it needs a statistic of whole rows or columns of a GEMM's result, which is"
-                " complete only after that GEMM; a row scale that only feeds another GEMM fuses"
-            )
-        return "it combines tiles that no single GEMM holds; tiles of one shape and width fuse"
 
 
 def _as(node: Node, dtype: torch.dtype) -> Node:

@@ -40,6 +40,11 @@ def kernel(moved: int, flops: int = 0, itemsize: int = 2, extra: int = 0) -> Cos
     return Cost(moved, flops, LAUNCH_SECONDS + busy)
 
 
+def _ceiling(count: int, size: int) -> int:
+    """How many pieces of a size it takes to cover a count."""
+    return (count + size - 1) // size
+
+
 def _shown(node: Node, sizes: Sizes) -> int:
     """The elements that a view shows, each counted once."""
     return min(elements(node, sizes), elements(viewed(node), sizes))
@@ -47,7 +52,7 @@ def _shown(node: Node, sizes: Sizes) -> int:
 
 def _stored_bytes(node: Node, sizes: Sizes, partial: bool = False) -> int:
     count = _shown(node, sizes)
-    tiles = -(-elements(node.inputs[0], sizes) // (count * TILE or 1)) if partial else 1
+    tiles = _ceiling(elements(node.inputs[0], sizes), count * TILE or 1) if partial else 1
     return count * tiles * node.dtype.itemsize
 
 
@@ -61,22 +66,26 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
     """In a loop, what is not cut by rows is read, or added to, once for each chunk."""
     if step.kind == "torch":
         return unfused_cost(step, sizes)
-    chunks = -(-ir.size_value(loop.sliced[0].shape[0], sizes) // loop.rows) if loop else 1
+    chunks = _ceiling(ir.size_value(loop.sliced[0].shape[0], sizes), loop.rows) if loop else 1
     by_row = {*loop.sliced, *(x for inner in loop.steps for x in inner.outputs)} if loop else ()
-    reads = {
-        x: _stored_bytes(x, sizes, x.op in ("sum", "max"))
-        * (1 if viewed(x, by_row) in by_row else chunks)
-        for x in step.inputs
-    }
-    writes = [
-        _stored_bytes(x, sizes, x in step.partials)
-        * (2 * chunks - 1 if loop and x in loop.summed else 1)
-        for x in step.outputs
-    ]
+    patches = step.patches
+
+    def read(node: Node) -> int:
+        if node in patches.values():
+            return 0
+        times = 1 if viewed(node, by_row) in by_row else chunks
+        return times * _stored_bytes(node, sizes, partial=node.op in ("sum", "max"))
+
+    def written(node: Node) -> int:
+        if node in patches:
+            return ir.size_value(node.shape[0], sizes) * node.dtype.itemsize
+        times = 2 * chunks - 1 if loop and node in loop.summed else 1
+        return times * _stored_bytes(node, sizes, partial=node in step.partials)
+
     products = [node for node in step.body if node.op == "matmul"]
-    moved = sum(reads.values()) + sum(writes)
+    moved = sum(map(read, step.inputs)) + sum(map(written, step.outputs))
     itemsize = products[0].dtype.itemsize if products else 2
-    bare = sum(reads.get(x, 0) for x in {x for node in products for x in node.inputs})
+    bare = sum(map(read, {x for node in products for x in node.inputs}))
     bare += sum(elements(node, sizes) * itemsize for node in products)
     cost = kernel(moved, sum(_flops(x, sizes) for x in products), itemsize, max(moved - bare, 0))
     return cost._replace(seconds=cost.seconds + (chunks - 1) * LAUNCH_SECONDS)
@@ -101,5 +110,5 @@ def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
             yield step, part if isinstance(part, Loop) else None
 
 
-def pass_cost(pass_: Pass | None, sizes: Sizes) -> Cost:
+def pass_cost(pass_: Pass, sizes: Sizes) -> Cost:
     return sum((fused_cost(step, sizes, loop) for step, loop in steps_with_loops(pass_)), Cost())

@@ -18,7 +18,7 @@ from coda_algebra.ir.steps import (
     viewed,
 )
 from coda_algebra.planner.loops import as_loop, vanish
-from coda_algebra.planner.region import Schedule
+from coda_algebra.planner.schedule import Schedule
 
 
 def faults(schedule: Schedule) -> Iterator[str]:

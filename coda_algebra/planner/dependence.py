@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import is_column_statistic, is_row_statistic
+from coda_algebra.ir.steps import is_column_statistic, is_over_rows, is_row_statistic
 
 
 class Level(NamedTuple):
     gemms: int  # on the longest path to the value
     late: bool  # it also waits for a statistic of whole rows, so the last of them cannot hold it
+
+
+AT_ONCE = Level(0, False)
 
 
 class Levels(dict[Node, Level]):
@@ -22,7 +25,7 @@ class Levels(dict[Node, Level]):
     def __missing__(self, root: Node) -> Level:
         for node in ir.topological([root], stop=self):
             if node not in self:
-                level = max((self[x] for x in node.inputs), default=Level(0, False))
+                level = max((self[x] for x in node.inputs), default=AT_ONCE)
                 if node.op == "matmul":
                     level = Level(level.gemms + 1, False)
                 self[node] = Level(level.gemms, level.late or is_row_statistic(node))
@@ -31,7 +34,7 @@ class Levels(dict[Node, Level]):
 
 def has_many_tokens(nodes: Iterable[Node]) -> bool:
     """Whether a value of one row is a vector that all tokens share, rather than the only token."""
-    products = (node for node in nodes if node.op == "matmul" and node.inputs[0].op != "permute")
+    products = (node for node in nodes if node.op == "matmul" and not is_over_rows(node))
     return any(node.shape[0] != 1 for node in products)
 
 

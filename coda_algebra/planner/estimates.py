@@ -7,7 +7,7 @@ past the gradient's GEMMs.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 import torch
 
@@ -19,11 +19,9 @@ from coda_algebra.planner.derivation import Derivation, Note
 from coda_algebra.rules import Rewrite, Rule, row_scale, softmax
 from coda_algebra.rules.matching import width
 
-SAMPLE = 64
-"""The estimate comes from this many columns of the head."""
-
+_SAMPLE = 64  # the estimate comes from this many columns of the head
 _HEADROOM = 30  # added to the sample's maximum, so that the true one may be 80 above it
-_FEWEST_COLUMNS = 16 * SAMPLE
+_FEWEST_COLUMNS = 16 * _SAMPLE
 _PAST_GEMMS = (
     row_scale.ROW_SCALE,
     row_scale.SCALE_TO_THE_RIGHT,
@@ -32,14 +30,27 @@ _PAST_GEMMS = (
 )
 
 
-def with_estimate(program: Derivation, heads: Collection[Node]) -> Derivation | None:
-    """The forward with its head's log-sum-exp shifted by an estimate, if it has one that can be."""
+def lacks(program: Derivation, heads: Sequence[Node]) -> list[str]:
+    """What the heads would need for an estimate, whatever the loss does with their logits."""
     if len(heads) != 1:
-        return None
-    (head,) = heads
-    wide = wide_values(heads, program.nodes)
+        return ["logits that are a single product"]
+    (head,), missing = heads, []
+    operand, note = head.inputs[0], program.notes[head]
+    if note.dtype != torch.bfloat16:
+        missing.append("a head in bfloat16")
+    if operand.shape[1] < _SAMPLE or head.shape[1] < _FEWEST_COLUMNS:
+        missing.append(f"at least {_SAMPLE} features and {_FEWEST_COLUMNS} classes")
+    # The weight's gradient rounds a scaled operand. That must replace a rounding of the user's.
+    if not ir.is_elementwise(operand.op) and row_scale.ROW_SCALE not in note.rules:
+        missing.append("the norm before the head in the same compiled function")
+    return missing
+
+
+def with_estimate(program: Derivation, head: Node) -> Derivation | None:
+    """The forward with its head's log-sum-exp shifted by an estimate, if it has one that can be."""
+    wide = wide_values([head], program.nodes)
     sums = [x for x in program.nodes if running_max(x) and x.inputs[0] in wide]
-    if not _suits(head, program.notes[head]) or len(sums) != 1:
+    if len(sums) != 1:
         return None
     top = running_max(sums[0])
     assert top is not None
@@ -62,25 +73,17 @@ def with_estimate(program: Derivation, heads: Collection[Node]) -> Derivation | 
     return shifted
 
 
-def _suits(head: Node, note: Note) -> bool:
-    """The weight's gradient rounds a scaled operand. That must replace a rounding of the user's."""
-    operand = head.inputs[0]
-    rounded = ir.is_elementwise(operand.op) or row_scale.ROW_SCALE in note.rules
-    large = operand.shape[1] >= SAMPLE and head.shape[1] >= _FEWEST_COLUMNS
-    return rounded and large and note.dtype == torch.bfloat16
-
-
 def _sampled(logits: Node, head: Node) -> dict[Node, Node] | None:
     """The first columns of each value from the head to the logits, if only maps lie between."""
     left, right = head.inputs
-    sample = {head: left @ ir.slice(right, 1, 0, SAMPLE)}
+    sample = {head: left @ ir.slice(right, 1, 0, _SAMPLE)}
     for node in ir.topological([logits], stop={head}):
         if node is head or sample.keys().isdisjoint(node.inputs):
             continue
         others = [x for x in node.inputs if x not in sample and width(x) != 1]
         if not ir.is_elementwise(node.op) or any(x.op != "reshape" for x in others):
             return None
-        cut = sample | {x: ir.slice(x, 1, 0, SAMPLE) for x in others}
+        cut = sample | {x: ir.slice(x, 1, 0, _SAMPLE) for x in others}
         sample[node] = ir.rebuild(node, [cut.get(x, x) for x in node.inputs])
     return sample
 
@@ -88,7 +91,8 @@ def _sampled(logits: Node, head: Node) -> dict[Node, Node] | None:
 def without_gradient_pass(joint: Derivation) -> Derivation | None:
     """Rewrite the gradients of a forward that has an estimate. None, if a pass would remain."""
     ((shift, guard),) = guards(joint).items()
-    if {user for part in guard.parts for user in joint.users[part]} - {shift, *guard.parts}:
+    users = {user for part in guard.parts for user in joint.users[part]}
+    if users - {shift, *guard.parts}:
         return None  # the maximum itself is wanted too
     total = ir.sum(ir.exp(guard.values - shift), 1)
     products = (x for x in since_last_gemms(guard.values) if x.op == "matmul")
@@ -107,15 +111,25 @@ def without_gradient_pass(joint: Derivation) -> Derivation | None:
         return next(filter(None, found), None)
 
     program = program.sweep(past_gemms)
-    sums = [x for x in program.nodes if is_row_statistic(x) and x.op == "sum"]
-    waiting = descendants(descendants([shift], program.nodes).intersection(sums), program.nodes)
-    before, after = (sum(x.op == "matmul" for x in p.nodes) for p in (joint, program))
-    if {x for x in waiting if x.shape == head.shape} != matrices or len(matrices) != 1:
+    if len(matrices) != 1 or _count_products(program) != _count_products(joint):
+        return None
+    if _tiles_after_sums(program, shift, head.shape) != matrices:
         return None
     (matrix,) = matrices
-    for node, name in zip((matrix, *matrix.inputs[1:]), ("dexps", "at_label", "exps"), strict=True):
+    _, element, exponentials = matrix.inputs
+    for node, name in {matrix: "dexps", element: "at_label", exponentials: "exps"}.items():
         program.notes[node] = program.notes[node]._replace(name=name, dtype=torch.bfloat16)
-    return program if before == after else None
+    return program
+
+
+def _count_products(program: Derivation) -> int:
+    return sum(node.op == "matmul" for node in program.nodes)
+
+
+def _tiles_after_sums(program: Derivation, shift: Node, shape: ir.Shape) -> set[Node]:
+    """The values of a shape that wait for a sum of shifted logits. Each would need a pass."""
+    sums = [x for x in descendants([shift], program.nodes) if is_row_statistic(x) and x.op == "sum"]
+    return {x for x in descendants(sums, program.nodes) if x.shape == shape}
 
 
 def _with_exact_labels(program: Derivation) -> Derivation:

@@ -8,9 +8,11 @@ from collections.abc import Container
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import is_row_statistic, viewed
-from coda_algebra.planner.dependence import Levels, has_many_tokens, since_last_gemms
+from coda_algebra.planner.dependence import AT_ONCE, Levels, since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.heads import find_heads, widens
+from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first
+from coda_algebra.planner.schedule import IndexCheck
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
@@ -19,42 +21,8 @@ def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
     program = program.exhaust(lambda _: broadcasts_last).exhaust(slices_first)
     program = program.exhaust(_earlier_reductions)
-    return (
-        program.exhaust(_delayed_scales).exhaust(slices_first).exhaust(_rows_first).exhaust(chains)
-    )
-
-
-def broadcasts_last(node: Node, rebuilt: Node) -> Rewrite | None:
-    """Also gives a sum of everything the two stages that kernels have."""
-    if node.op == "sum":
-        return reductions.rows_after_columns(rebuilt)
-    return layout.broadcast_last(rebuilt) if any(x.op == "expand" for x in rebuilt.inputs) else None
-
-
-def slices_first(program: Derivation, *, through_gemms: bool = False) -> Rewriter:
-    """A value that is only used in ranges of columns is computed range by range.
-
-    Before differentiation the ranges stop at a GEMM's result, so that it has a single gradient.
-    """
-    tall = has_many_tokens(program.nodes)
-
-    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
-        if not layout.is_column_range(node) or not viewed(source := node.inputs[0]).inputs:
-            return None
-        users = program.users[source]
-        if not all(user and layout.is_column_range(user) for user in users):
-            return None
-        if source.op != "matmul":
-            return layout.slice_through_map(rebuilt)
-        if not through_gemms or (tall and source.shape[0] == 1):
-            return None
-        spans = sorted({user.attrs[1:3] for user in users if user}, key=str)
-        if not all(isinstance(bound, int) for span in spans for bound in span):
-            return None
-        overlap = any(a < d and c < b for a, b in spans for c, d in spans if (a, b) != (c, d))
-        return None if overlap else layout.slice_through_gemm(rebuilt)
-
-    return rewrite
+    program = program.exhaust(_delayed_scales).exhaust(slices_first)
+    return program.exhaust(_rows_first).exhaust(chains)
 
 
 def _rows_first(program: Derivation) -> Rewriter:
@@ -64,50 +32,10 @@ def _rows_first(program: Derivation) -> Rewriter:
         source = node
         while source.op in ("reshape", "slice") and len(program.users[source.inputs[0]]) == 1:
             source = source.inputs[0]
-        if source is node or not any(
-            x.op == "matmul" and widens(x) for x in since_last_gemms(source)
-        ):
+        if source is node or source is not viewed(node):
             return None
-        return layout.rows_through_op(rebuilt) if source is viewed(node) else None
-
-    return rewrite
-
-
-def chains(program: Derivation) -> Rewriter:
-    """Bring together the products in a sum, so that they become one longer GEMM."""
-
-    def once(node: Node) -> bool:
-        return len(program.users[node]) == 1
-
-    def product(term: Node) -> Node | None:
-        inner = term.inputs[0] if term.op == "mul" and term.inputs[1].op == "const" else term
-        return inner if inner.op == "matmul" and once(inner) and once(term) else None
-
-    def partners(term: Node) -> list[Node]:
-        """The products of the sum that `term` is in, which can share its accumulator."""
-        root, own = term, product(term)
-        while once(root) and (user := program.users[root][0]) and user.op == "add":
-            root = user
-        if own is None or root is term or term.shape != root.shape:
-            return []
-        alike = (own.shape, program.notes[own].dtype)
-        found = ((x, product(x)) for x in layout.terms(root, once))
-        return [x for x, p in found if p and (p.shape, program.notes[p].dtype) == alike]
-
-    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
-        if node.op == "mul" and len(partners(node)) > 1:
-            computed = viewed(node.inputs[0].inputs[0]).inputs
-            return row_scale.OPERAND_SCALAR(rebuilt) if computed else None
-        if node.op != "add" or rebuilt.op != "add":
-            return None
-        if once(node) and (user := program.users[node][0]) and user.op == "add":
-            return None
-        old = layout.terms(node, once)
-        products = max((partners(x) for x in old if x.op == "matmul"), key=len, default=[])
-        products = [x for x in products if x.op == "matmul"]
-        if len(products) < 2 or rebuilt is not node:
-            return None
-        return layout.chained_gemms(node, products, [x for x in old if x not in products])
+        widened = any(x.op == "matmul" and widens(x) for x in since_last_gemms(source))
+        return layout.rows_through_op(rebuilt) if widened else None
 
     return rewrite
 
@@ -138,7 +66,7 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
     return rewrite
 
 
-def picks(program: Derivation) -> tuple[Derivation, list[tuple[Node, int]]]:
+def picks(program: Derivation) -> tuple[Derivation, tuple[IndexCheck, ...]]:
     """Turn picks of a label's column into masked sums. Return the indices, which need checking."""
     checks = []
 
@@ -151,10 +79,10 @@ def picks(program: Derivation) -> tuple[Derivation, list[tuple[Node, int]]]:
         if not viewed(rebuilt.inputs[0]).inputs:
             return None
         if rewritten := reductions.pick_by_comparison(rebuilt):
-            checks.append((index, size))
+            checks.append(IndexCheck(index, size))
         return rewritten
 
-    return program.sweep(rewrite), list(dict.fromkeys(checks))
+    return program.sweep(rewrite), tuple(dict.fromkeys(checks))
 
 
 class _Shifts:
@@ -208,29 +136,26 @@ def _delayed_scales(program: Derivation) -> Rewriter:
         return not levels[x].late and (levels[r] >= levels[x] or bottleneck)
 
     def deferrable(x: Node, w: Node, **parts: Node) -> bool:
-        t, g, r, b = map(parts.get, "tgrb")
-        # What this rule leaves behind to carry gradients has its statistics detached.
-        statistics = [y for y in (t, r) if y]
-        if any(
-            not levels[y].late or "detach" in (z.op for z in (y, *y.inputs)) for y in statistics
-        ):
+        t, g, r, b = row_shift.affine_parts(parts)
+        if not all(levels[y].late and not _is_detached(y) for y in (t, r) if y):
             return False
-        if levels[x].late or any(y and levels[y] != (0, False) for y in (g, b)):
+        if levels[x].late or any(y and levels[y] != AT_ONCE for y in (g, b)):
             return False
-        return (not t or shifts.tolerated(x)) and not (r and b and not row_scale.is_divisor(r))
+        if r and b and not row_scale.is_divisor(r):
+            return False
+        return not t or shifts.tolerated(x)
 
     def shifted_last(r: Node, x: Node, t: Node) -> bool:
-        return (
-            _is_scale(r, x) and row_scale.is_divisor(r) and levels[t].late and shifts.tolerated(x)
-        )
+        divides = _is_scale(r, x) and row_scale.is_divisor(r)
+        return divides and levels[t].late and shifts.tolerated(x)
 
     def past_gemm(node: Node, rebuilt: Node) -> Rewrite | None:
         if node.inputs[0] in returned:
             return None
         delayed = row_scale.ROW_SCALE(rebuilt, delayable)
-        return delayed or (
-            row_shift.ROW_SHIFT(rebuilt, deferrable) if node in shifts.products else None
-        )
+        if delayed or node not in shifts.products:
+            return delayed
+        return row_shift.ROW_SHIFT(rebuilt, deferrable)
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         match rebuilt.op:
@@ -251,3 +176,8 @@ def _delayed_scales(program: Derivation) -> Rewriter:
 
 def _is_scale(r: Node, x: Node) -> bool:
     return is_row_vector(r) and width(x) != 1 and x.shape[0] in (1, r.shape[0])
+
+
+def _is_detached(statistic: Node) -> bool:
+    """So are those of the term that the row shift leaves behind, which must stay as it is."""
+    return any(x.op == "detach" for x in (statistic, *statistic.inputs))

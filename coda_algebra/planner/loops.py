@@ -4,14 +4,64 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir import Node, Size
+from coda_algebra.ir import Node, Size, Sizes
 from coda_algebra.ir.build import make
-from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, viewed
+from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, is_over_rows, viewed
+from coda_algebra.lower.device.operands import BAND
+from coda_algebra.lower.tiling import filled
+from coda_algebra.planner.options import Options
 from coda_algebra.planner.roles import in_rows
+
+_MOST_ROWS = 4096
+_FULL_ENOUGH = 0.9  # the share of the GPU that a chunk's narrowest product should keep busy
+
+
+def with_loop(
+    part: Sequence[tuple[bool, Step]],
+    heads: Sequence[Node],
+    outputs: Sequence[Node],
+    sizes: Sizes,
+    options: Options,
+) -> tuple[Step | Loop, ...]:
+    """Wrap the steps that are marked in a loop, if they allow it and there are rows enough."""
+    steps = tuple(step for _, step in part)
+    inside = [step for looped, step in part if looped]
+    if not inside:
+        return steps
+    rows = heads[0].shape[0]
+    chunk = options.loop_rows or _chunk_rows(heads[0], inside[0], sizes, options.chunk_bytes)
+    if isinstance(rows, int) and rows <= chunk:
+        return steps
+    start = steps.index(inside[0])
+    before, after = steps[:start], steps[start + len(inside) :]
+    made = {x for step in inside for x in step.outputs}
+    read = [*outputs, *(x for step in after for x in step.inputs)]
+    loop = as_loop(inside, rows, chunk, {viewed(x, made) for x in read})
+    return steps if loop is None else (*before, *_skipping_dead_rows(loop), *after)
+
+
+def _chunk_rows(head: Node, first: Step, sizes: Sizes, budget: int) -> int:
+    """About as many rows as fit the budget, but fewer than all where that saves memory.
+
+    Each chunk reads and writes the weight's gradient, so a chunk is no shorter than that is wide.
+    The input's gradient has few tiles, and they should fill the GPU.
+    """
+    itemsize = min(x.dtype.itemsize for x in first.inputs if x.dtype.is_floating_point)
+    depth = head.inputs[0].shape[1]
+    share = max(depth, ir.size_value(head.shape[0], sizes) // 4, BAND)
+    power_of_two = 1 << (share - 1).bit_length()
+    wanted = min(_MOST_ROWS, budget // (head.shape[1] * itemsize), power_of_two)
+    near = [x for x in range(BAND, 4 * wanted // 3 + 1, BAND) if 4 * x >= 3 * wanted]
+
+    def merit(rows: int) -> tuple[bool, int]:
+        return filled(rows, depth) > _FULL_ENOUGH, -abs(rows - wanted)
+
+    return max(near, key=merit, default=BAND)
 
 
 def as_loop(steps: Sequence[Step], rows: Size, chunk: int, later: Collection[Node]) -> Loop | None:
@@ -27,11 +77,10 @@ def as_loop(steps: Sequence[Step], rows: Size, chunk: int, later: Collection[Nod
         uses = _uses(step, rows, per_row, totals)
         if uses is None:
             return None
-        by_row, shared, summed = uses
-        sliced |= {x: None for x in by_row if viewed(x, per_row) not in per_row}
-        whole.update(shared)
-        totals.update(summed)
-        per_row.update(x for x in step.outputs if x not in summed)
+        sliced |= {x: None for x in uses.by_row if viewed(x, per_row) not in per_row}
+        whole.update(uses.shared)
+        totals.update(uses.summed)
+        per_row.update(x for x in step.outputs if x not in uses.summed)
     made = [x for step in steps for x in step.outputs if x in later]
     inner_partials = {x for step in steps for x in step.partials}
     reads = [x for step in steps for x in step.inputs]
@@ -45,45 +94,58 @@ def as_loop(steps: Sequence[Step], rows: Size, chunk: int, later: Collection[Nod
     return Loop(tuple(steps), chunk, tuple(sliced), stacked, tuple(x for x in made if x in totals))
 
 
+class _Uses(NamedTuple):
+    by_row: list[Node]  # the inputs that are cut by rows
+    shared: list[Node]  # the inputs that every chunk reads whole
+    summed: list[Node]  # the outputs that add up over chunks
+
+
 def _uses(
     step: Step, rows: Size, per_row: Collection[Node], totals: Collection[Node]
-) -> tuple[list[Node], list[Node], list[Node]] | None:
-    """A step's inputs that are cut by rows, those that are not, and its outputs that add up."""
+) -> _Uses | None:
+    """How a step runs on a chunk, if it can."""
     if step.kind == "torch":
         return None
     if any(viewed(x, totals) in totals for x in step.inputs):
         merges = all(x.op == "cast" and is_column_statistic(x.inputs[0]) for x in step.outputs)
         direct = merges and all(x.inputs[0] in step.inputs for x in step.outputs)
-        return ([], [], list(step.outputs)) if direct else None
+        return _Uses([], [], list(step.outputs)) if direct else None
     products = [node for node in step.body if node.op == "matmul"]
-    weights = [node.inputs[1] for node in products]
-    if any(
-        _is_transposed(node.inputs[0], per_row) or viewed(node.inputs[1], per_row) in per_row
-        for node in products
-    ):
-        # It multiplies over the rows, so nothing but the conversion of its result may follow.
-        if any(node.op not in ("matmul", "add", "cast") for node in step.body):
-            return None
-        if any(node.inputs[0].op != "permute" for node in products):
-            return None
-        by_row, shared = [*(node.inputs[0].inputs[0] for node in products), *weights], []
-        summed = list(step.outputs)
-        if set(step.inputs) != {x for node in products for x in node.inputs}:
-            return None
+    if any(_sums_over_chunks(node, per_row) for node in products):
+        uses = _uses_over_rows(step, products)
     else:
-        operands = {x for node in step.body for x in node.inputs[: 1 if node in products else None]}
-        local = [x for x in step.inputs if x in operands or x not in weights]
-        by_row = [x for x in local if x.shape[:1] not in ((), (1,))]
-        shared = [*weights, *(x for x in local if x not in by_row)]
-        summed = [x for x in step.partials if is_column_statistic(x)]
-        if any(x.shape[0] != rows for x in step.outputs if x not in summed):
-            return None
-    cut = all(x.shape[0] == rows and _keeps_rows(x, per_row) for x in by_row)
-    return (by_row, shared, summed) if cut else None
+        uses = _uses_by_rows(step, products, rows)
+    if uses and all(x.shape[0] == rows and _keeps_rows(x, per_row) for x in uses.by_row):
+        return uses
+    return None
 
 
-def _is_transposed(node: Node, per_row: Collection[Node]) -> bool:
-    return node.op == "permute" and viewed(node, per_row) in per_row
+def _sums_over_chunks(product: Node, per_row: Collection[Node]) -> bool:
+    left, right = (viewed(x, per_row) in per_row for x in product.inputs)
+    return right or (left and is_over_rows(product))
+
+
+def _uses_over_rows(step: Step, products: Sequence[Node]) -> _Uses | None:
+    """Each chunk adds to the result, so nothing but its conversion may follow the products."""
+    bare = all(node.op in ("matmul", "add", "cast") for node in step.body)
+    operands = {x for node in products for x in node.inputs}
+    if not bare or not all(map(is_over_rows, products)) or set(step.inputs) != operands:
+        return None
+    lefts = [node.inputs[0].inputs[0] for node in products]
+    rights = [node.inputs[1] for node in products]
+    return _Uses([*lefts, *rights], [], list(step.outputs))
+
+
+def _uses_by_rows(step: Step, products: Sequence[Node], rows: Size) -> _Uses | None:
+    weights = [node.inputs[1] for node in products]
+    operands = {x for node in step.body if node not in products for x in node.inputs}
+    operands.update(node.inputs[0] for node in products)
+    local = [x for x in step.inputs if x in operands or x not in weights]
+    by_row = [x for x in local if x.shape[:1] not in ((), (1,))]
+    summed = [x for x in step.partials if is_column_statistic(x)]
+    if any(x.shape[0] != rows for x in step.outputs if x not in summed):
+        return None
+    return _Uses(by_row, [*weights, *(x for x in local if x not in by_row)], summed)
 
 
 def _keeps_rows(node: Node, per_row: Collection[Node]) -> bool:
@@ -97,7 +159,7 @@ def _keeps_rows(node: Node, per_row: Collection[Node]) -> bool:
     return True
 
 
-def skipping_dead_rows(loop: Loop) -> tuple[Step | Loop, ...]:
+def _skipping_dead_rows(loop: Loop) -> tuple[Step | Loop, ...]:
     """If a flag can make all of a row's results zero, store it for the loop to skip by."""
     rows = loop.sliced[0].shape[0]
     for flag in (x for step in loop.steps for x in step.body):
@@ -132,11 +194,14 @@ def vanish(loop: Loop, live: Node) -> bool:
             vanishes = cases[truth.get(node.inputs[0])]
         elif node.op in ("mul", "matmul", "and"):
             vanishes = any(zero)
-        elif node.op in ("const", "not"):
-            vanishes = node.attrs == (0,) or (node.op == "not" and truth.get(node.inputs[0], False))
+        elif node.op == "const":
+            vanishes = node.attrs == (0,)
+        elif node.op == "not":
+            vanishes = truth.get(node.inputs[0], False)
         else:
             vanishes = node.op in ("add", "neg", "cast", "sum", "cat", *VIEWS) and all(zero)
         if vanishes:
             zeros.add(node)
-            truth |= {node: False} if node.dtype == torch.bool else {}
+            if node.dtype == torch.bool:
+                truth[node] = False
     return zeros.issuperset(results)

@@ -11,8 +11,10 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
+from coda_algebra.ir.steps import is_over_rows
 from coda_algebra.planner.dependence import Where
-from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows, pieces
+from coda_algebra.planner.locality import pieces
+from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows
 from coda_algebra.rules.matching import is_row_vector, width
 
 Work = Literal["gemm", "torch", "rows", "per row", "per column"]
@@ -147,7 +149,7 @@ class Placement:
 
     def _is_of_tokens(self, target: Target) -> bool:
         totals = self.roles.kept & self.roles.needs[target.node].far
-        return not any(x.op == "matmul" and x.inputs[0].op == "permute" for x in totals)
+        return not any(map(is_over_rows, totals))
 
     def _is_stored(self, target: Target) -> bool:
         whole = self.inside.get(target, (target, 0))[0]

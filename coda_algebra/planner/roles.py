@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from coda_algebra import ir, proofs
+from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import (
     VIEWS,
@@ -21,6 +21,7 @@ from coda_algebra.ir.steps import (
 from coda_algebra.planner import estimates
 from coda_algebra.planner.dependence import has_many_tokens
 from coda_algebra.planner.derivation import Derivation, widest
+from coda_algebra.planner.locality import why_nonlocal
 from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules.matching import is_row_vector, width
 from coda_algebra.rules.row_form import is_constant
@@ -99,30 +100,6 @@ def _moves_locally(node: Node, shaped: bool) -> bool:
     return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= MAX_GROUP
 
 
-def why_nonlocal(accumulator: Node, outputs: Iterable[Node], given: Iterable[Node]) -> str:
-    """What keeps the outputs from being an epilogue of the accumulator, if anything does."""
-    if width(accumulator) <= MAX_GROUP:
-        return ""
-    found = proofs.classify(accumulator, [x for node in outputs for x in pieces(node)], given)
-    return found.reason if found.kind == "nonlocal" else ""
-
-
-def inherits_locality(accumulator: Node, outputs: Iterable[Node], given: Iterable[Node]) -> bool:
-    """The paper's theorem for one epilogue: its derived backward is local or partial too."""
-    if width(accumulator) <= MAX_GROUP:
-        return True
-    parts = [x for node in outputs for x in pieces(node) if x.dtype.is_floating_point]
-    # Cut the epilogue out, so that the cost does not grow with all that comes before it.
-    holes = {x: ir.input(f"given {i}", x.shape, x.dtype) for i, x in enumerate(given)}
-    accumulator, *parts = ir.substitute([accumulator, *parts], holes)
-    return proofs.inherits_locality(accumulator, parts)
-
-
-def pieces(node: Node) -> tuple[Node, ...]:
-    """The parts that a kernel stores one by one, side by side."""
-    return node.inputs if node.op == "cat" and node.attrs == (1,) else (node,)
-
-
 def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """Each `x` and `max(x)` that are compared, as they are in the gradient of the maximum."""
     tests = (node.inputs for node in nodes if node.op in ("eq", "ne", "lt", "le"))
@@ -134,21 +111,6 @@ def _unsigned(node: Node) -> Node:
     while node.op in ("abs", "neg", "reshape"):
         node = node.inputs[0]
     return node
-
-
-def why_foreign(node: Node) -> str:
-    """Why no kernel takes an op, and what would let it fuse."""
-    if node.op == "matmul":
-        return "the product is batched, or its width varies; a product with a weight matrix fuses"
-    if node.op == "gather":
-        return "it reads columns chosen by data; picking one given label per row fuses"
-    if not node.inputs or viewed(node).op in ("const", "iota"):
-        return "it is made from no tensor, so there is no pass over memory to save"
-    if not in_rows(node) or not all(in_rows(x) for x in node.inputs if x.rank):
-        return "its width varies, or it is not laid out by token; ops on fixed-width rows fuse"
-    if 0 in (node.attrs[0] if node.op in ("sum", "max") else node.attrs[:1]):
-        return "it mixes rows; of such ops, only a sum over all tokens fuses"
-    return f"it mixes columns further apart than {MAX_GROUP}; whole rows and narrower groups fuse"
 
 
 class Roles:

@@ -14,11 +14,12 @@ from dataclasses import replace
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Step, running_max, unrolled
-from coda_algebra.planner import backward, dataflow
+from coda_algebra.ir.steps import Step
+from coda_algebra.planner import dataflow
 from coda_algebra.planner.derivation import Derivation, Notes, Stage
-from coda_algebra.planner.region import Schedule
-from coda_algebra.planner.roles import inherits_locality, why_nonlocal
+from coda_algebra.planner.differentiation import Request, differentiate, varying
+from coda_algebra.planner.locality import inherits_locality, why_nonlocal
+from coda_algebra.planner.schedule import Schedule
 from coda_algebra.proofs import Verdict
 from coda_algebra.rules import Rewrite, reductions
 from coda_algebra.rules.instances import prove_instance
@@ -65,41 +66,35 @@ def _verify(schedule: Schedule) -> Verdict:
     replay = _Replay(schedule)
     try:
         expected = replay.results()
-        count = len(schedule.region.graph.outputs)
-        gradients = schedule.backward.outputs if schedule.backward else ()
-        actual = schedule.forward.outputs[:count] + gradients
+        actual = schedule.results + schedule.gradients
         real = without_casts(actual)
-        _same(expected, [real[node] for node in actual], count)
-        steps = [x for p in (schedule.forward, schedule.backward) if p for x in unrolled(p.steps)]
-        epilogues = sum(map(_check_kernel, steps))
+        _same(expected, [real[node] for node in actual], len(schedule.results))
+        epilogues = sum(map(_check_kernel, schedule.steps))
     except _Unproved as failure:
         return failure.verdict
     uses = ", ".join(f"{name} ({count})" for name, count in replay.uses.most_common())
     lines = [
         f"{replay.uses.total()} rewrites, each proved where it is used: {uses or 'none'}",
-        f"{len(steps)} steps read only what is stored, and {epilogues} epilogues are tile-local",
+        f"{len(schedule.steps)} steps read only what is stored,"
+        f" and {epilogues} epilogues are tile-local",
     ]
     conditions = ["the traced program is defined", *replay.conditions]
-    conditions += ["labels and indices are in range, which each call checks"] * bool(
-        schedule.checks
-    )
+    if schedule.checks:
+        conditions.append("labels and indices are in range, which each call checks")
     return Verdict("proved", "", tuple(conditions), derivation=tuple(map(proofs.Step, lines)))
 
 
 def _wrong_signature(schedule: Schedule) -> str | None:
-    graph, second = schedule.region.graph, schedule.backward
-    pairs = list(zip(graph.outputs, schedule.forward.outputs, strict=False))
-    if second is not None:
-        cotangents = second.inputs[len(schedule.saved) :]
-        if (len(cotangents), len(second.outputs)) != (
-            len(schedule.seeded),
-            len(schedule.receivers),
-        ):
-            return "the backward does not take one cotangent, or give one gradient, for each value"
-        if any(x.op != "input" for x in cotangents) or _clash([*graph.inputs, *cotangents]):
-            return "a cotangent is not an input of its own"
-        pairs += zip((graph.outputs[i] for i in schedule.seeded), cotangents, strict=True)
-        pairs += zip((graph.inputs[i] for i in schedule.receivers), second.outputs, strict=True)
+    graph, cotangents, gradients = schedule.region.graph, schedule.cotangents, schedule.gradients
+    if len(cotangents) != len(schedule.seeded) or len(gradients) != len(schedule.receivers):
+        return "the backward does not take one cotangent, or give one gradient, for each value"
+    if any(x.op != "input" for x in cotangents) or _clash([*graph.inputs, *cotangents]):
+        return "a cotangent is not an input of its own"
+    pairs = [
+        *zip(graph.outputs, schedule.results, strict=False),
+        *zip((graph.outputs[i] for i in schedule.seeded), cotangents, strict=True),
+        *zip((graph.inputs[i] for i in schedule.receivers), gradients, strict=True),
+    ]
     if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
         return "a result has another shape or dtype than the traced one"
     return None
@@ -120,35 +115,34 @@ class _Replay:
     def results(self) -> Sequence[Node]:
         """The region's outputs and then its gradients, over the reals."""
         schedule, graph = self.schedule, self.schedule.region.graph
-        cotangents = schedule.backward.inputs[len(schedule.saved) :] if schedule.backward else ()
+        cotangents = schedule.cotangents
         real = without_casts([*graph.inputs, *graph.outputs, *cotangents])
         program = Derivation(tuple(real[node] for node in graph.outputs), Notes())
         history = schedule.history
         program = self.through(program, history.forward if history else (), gradients=True)
 
-        wanted = [i for i, flag in enumerate(schedule.region.requires_grad) if flag]
+        wanted = schedule.region.trained
         wrt = tuple(real[graph.inputs[i]] for i in wanted)
         seeds = dict(zip(schedule.seeded, map(real.get, cotangents), strict=True))
-        request = backward.Request(tuple(map(seeds.get, range(len(graph.outputs)))), wrt)
+        request = Request(tuple(map(seeds.get, range(len(graph.outputs)))), wrt)
         if history and (pivot := history.request.pivot) is not None:
             request = replace(request, pivot=pivot, frontier=history.request.frontier)
         self.check_request(program, request)
-        joint, early, reached = backward.differentiate(program, request)
+        joint, early, reached = differentiate(program, request)
         if tuple(wanted[i] for i in reached) != schedule.receivers:
             raise _Unproved(Verdict("refuted", "an input that has a gradient does not get it"))
         outputs = self.through(joint, history.joint if history else (), gradients=False).outputs
         return outputs[: len(graph.outputs)] + outputs[len(graph.outputs) + early :]
 
-    def check_request(self, program: Derivation, request: backward.Request) -> None:
-        active = backward.varying(program.nodes, request.wrt)
-        allowed = self.schedule.region.differentiable_outputs or [True] * len(program.outputs)
-        for output, seed, flag in zip(program.outputs, request.cotangents, allowed, strict=True):
-            if flag and seed is None and output in active:
+    def check_request(self, program: Derivation, request: Request) -> None:
+        active = varying(program.nodes, request.wrt)
+        for i in self.schedule.region.differentiable:
+            if request.cotangents[i] is None and program.outputs[i] in active:
                 raise _Unproved(Verdict("refuted", "an output's cotangent is left out"))
         if request.pivot is not None:
             cone = ir.topological([request.pivot], stop=request.frontier)
             inner = [node for node in cone if node not in request.frontier]
-            leaks = request.pivot in backward.varying(inner, [x for x in inner if x in request.wrt])
+            leaks = request.pivot in varying(inner, [x for x in inner if x in request.wrt])
             if leaks or ir.product(request.pivot.shape) != 1:
                 raise _Unproved(Verdict("refuted", "the chain rule is split at the wrong place"))
 
@@ -190,10 +184,11 @@ def _same(expected: Sequence[Node], actual: Sequence[Node], count: int) -> None:
 def _check_kernel(step: Step) -> bool:
     """Check a step's partials and its epilogue's locality. Return whether it has an epilogue."""
     for node in step.partials:
-        if not (verdict := reductions.splitting(node, bool(running_max(node))).verdict):
+        if not (verdict := reductions.splitting(node).verdict):
             raise _Unproved(verdict)
     products = [node for node in step.body if node.op == "matmul" and step.kind == "gemm"]
-    outputs, given = [x for x in step.outputs if x not in step.guards], [*step.inputs, *step.guards]
+    outputs = [x for x in step.outputs if x not in step.guards]
+    given = [*step.inputs, *step.guards]
     for product in products:
         if fault := why_nonlocal(product, outputs, given):
             raise _Unproved(Verdict("unknown", f"an epilogue is not local: {fault}"))

@@ -8,8 +8,8 @@ from coda_algebra import ir, lower
 from coda_algebra.ir.steps import Loop, Step, running_max
 from coda_algebra.planner import Schedule, Unfused, costs
 from coda_algebra.planner.costs import Cost
-from coda_algebra.report.contents import is_vector
 from coda_algebra.report.formulas import formulas, is_shown
+from coda_algebra.rules.matching import is_vector
 
 Part = Schedule | Unfused
 Entry = dict[str, Any]
@@ -55,7 +55,7 @@ def _entry(step: Step, loop: Loop | None, schedule: Schedule, lines: list[str]) 
     entry: Entry = {
         "kind": step.kind,
         "ops": _operations(step),
-        "outputs": [schedule.names.get(node, "") for node in step.outputs],
+        "outputs": [schedule.names[node] for node in step.outputs],
         "formulas": lines,
         "primitives": _primitives(step) if step.kind != "torch" else [],
         "rules": list(step.rules),

@@ -12,7 +12,6 @@ from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Step, viewed
 from coda_algebra.planner import Schedule
-from coda_algebra.report.contents import steps_of, stored_names
 from coda_algebra.rules.matching import is_row_vector
 
 _LONG_DECIMAL = re.compile(r"\d+\.\d{7,}(e-?\d+)?")
@@ -30,13 +29,14 @@ def is_shown(node: Node) -> bool:
 def formulas(schedule: Schedule) -> dict[Step, list[str]]:
     """For each step, a line for each output, and for each value that the schedule uses twice."""
     writer = _Writer(schedule)
-    return {step: list(writer.lines(step)) for step in steps_of(schedule)}
+    return {step: list(writer.lines(step)) for step in schedule.steps}
 
 
 class _Writer:
     def __init__(self, schedule: Schedule) -> None:
-        self.stored, self.labels = stored_names(schedule), schedule.names
-        self.shown = {step: _shown(step, self.stored) for step in steps_of(schedule)}
+        self.labels = schedule.names
+        self.stored = {node: schedule.names[node] for node in schedule.stored}
+        self.shown = {step: _shown(step, self.stored) for step in schedule.steps}
         results = [shown[x] for step, shown in self.shown.items() for x in step.outputs]
         self.uses = _uses(results)
         self.temporaries: dict[str, str] = {}  # by formula, so that all steps agree on a name
@@ -50,7 +50,7 @@ class _Writer:
         defined: dict[Node, str] = {}
         for node in ir.topological(outputs):
             if node in outputs:
-                names = [self.stored.get(x, "?") for x in outputs[node]]
+                names = [self.stored[x] for x in outputs[node]]
                 note = "  (partials)" if outputs[node][0] in step.partials else ""
                 yield " = ".join([*names, _formula(node, defined)]) + note
                 defined[node] = names[0]

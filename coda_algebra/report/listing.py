@@ -9,7 +9,6 @@ from typing import NamedTuple
 from coda_algebra.planner import Schedule, Unfused
 from coda_algebra.report.entries import Entries, Part, entries
 from coda_algebra.report.figures import times
-from coda_algebra.report.names import with_readable_names
 
 
 class Listed(NamedTuple):
@@ -30,12 +29,10 @@ class Listing:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         counts = Counter(parts)
-        named: dict[Part, Schedule] = {
-            x: with_readable_names(x) for x in counts if isinstance(x, Schedule)
-        }
-        found = {part: entries(named.get(part, part)) for part in counts}
+        found = {part: entries(part) for part in counts}
         self.forward = [entry for part in parts for entry in found[part].forward]
         self.backward = [entry for part in reversed(parts) for entry in found[part].backward]
-        self.regions = [Listed(i, named[x], counts[x], found[x]) for i, x in enumerate(named, 1)]
+        schedules = (part for part in counts if isinstance(part, Schedule))
+        self.regions = [Listed(i, x, counts[x], found[x]) for i, x in enumerate(schedules, 1)]
         ops = Counter((x.name, x.origin, x.reason) for x in parts if isinstance(x, Unfused))
         self.outside = [Omission(name + times(n), *rest) for (name, *rest), n in ops.items()]

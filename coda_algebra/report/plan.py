@@ -13,7 +13,6 @@ from coda_algebra.proofs import Verdict
 from coda_algebra.report import picture, text
 from coda_algebra.report.entries import Entry, Part
 from coda_algebra.report.listing import Listing
-from coda_algebra.report.names import with_readable_names
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,8 +28,7 @@ class Plan:
     @property
     def schedules(self) -> list[Schedule]:
         """The distinct schedules, in order of first use."""
-        distinct = dict.fromkeys(part for part in self.parts if isinstance(part, Schedule))
-        return [with_readable_names(schedule) for schedule in distinct]
+        return list(dict.fromkeys(part for part in self.parts if isinstance(part, Schedule)))
 
     def to_dict(self) -> dict[str, list[Entry]]:
         """Every step of the forward and of the backward, in the order in which they run."""

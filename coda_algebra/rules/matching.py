@@ -31,6 +31,11 @@ def is_row_vector(node: Node) -> bool:
     return node.rank >= 2 and all(size == 1 for size in node.shape[1:])
 
 
+def is_vector(node: Node) -> bool:
+    """Whether the node has one value for each row, or one for each column, or only one."""
+    return is_row_vector(node) or node.shape[:1] in ((), (1,))
+
+
 def row_sum(x: Node) -> Node:
     """The sum of all the columns of each row."""
     return ir.sum(x, range(1, x.rank))

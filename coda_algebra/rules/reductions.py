@@ -8,6 +8,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import running_max
 from coda_algebra.rules.kinds import Identity, law, variable
 from coda_algebra.rules.matching import is_row_vector, row_sum, width
 
@@ -60,20 +61,27 @@ BLOCK_LOGSUMEXP = Identity(
 )
 
 
-def splitting(reduction: Node, running: bool) -> Identity:
-    """The rule by which partials merge. With `running`, they are sums of exponentials."""
-    return BLOCK_LOGSUMEXP if running else PARTIAL_MAXIMA if reduction.op == "max" else PARTIAL_SUMS
+def splitting(reduction: Node) -> Identity:
+    """The rule by which a reduction's partials merge."""
+    if running_max(reduction):
+        return BLOCK_LOGSUMEXP
+    return PARTIAL_MAXIMA if reduction.op == "max" else PARTIAL_SUMS
 
 
 def _log_sum(x: Node, m: Node) -> Node:
     return ir.log(row_sum(ir.exp(x - m)))
 
 
+def steady_logsumexp(x: Node, m: Node) -> Node:
+    """The log-sum-exp of `x`, shifted by an `m` that takes no gradient."""
+    return ir.detach(m) + _log_sum(x, ir.detach(m))
+
+
 STEADY_LOGSUMEXP = Identity(
     name="steady shift of a log-sum-exp",
     effect="the shift cancels, so no gradient has to find the maximum again",
     before=lambda x, m: m + _log_sum(x, m),
-    after=lambda x, m: ir.detach(m) + _log_sum(x, ir.detach(m)),
+    after=steady_logsumexp,
     shapes={"x": "M N", "m": "M 1"},
 )
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.rules.kinds import Identity
 from coda_algebra.rules.matching import row_sum, width
 
 _SHIFTED = {"x": "M K", "t": "M 1"}
+
+
+def affine_parts(variables: Mapping[str, Node]) -> list[Node | None]:
+    """The shift, gain, scale and bias of `r * (x + t) * g + b`. Any of them may be missing."""
+    return [variables.get(name) for name in ("t", "g", "r", "b")]
 
 
 def _affine(x: Node, t: Node | None, g: Node | None, r: Node | None, b: Node | None) -> Node:
@@ -18,7 +25,7 @@ def _affine(x: Node, t: Node | None, g: Node | None, r: Node | None, b: Node | N
 
 
 def _normalized(x: Node, w: Node, **parts: Node) -> Node:
-    return _affine(x, *map(parts.get, "tgrb")) @ w
+    return _affine(x, *affine_parts(parts)) @ w
 
 
 def _deferred(x: Node, w: Node, **parts: Node) -> Node:
@@ -27,11 +34,13 @@ def _deferred(x: Node, w: Node, **parts: Node) -> Node:
     Only `r` and `t` take their gradients from that form, which has them ready a GEMM early. The
     others take theirs from the product as it was, where no large terms have to cancel.
     """
-    t, g, r, b = map(parts.get, "tgrb")
-    original = _affine(x, t and ir.detach(t), g, None, b / ir.detach(r) if b and r else b) @ w
+    t, g, r, b = affine_parts(parts)
+    unscaled_bias = b / ir.detach(r) if b and r else b
+    original = _affine(x, t and ir.detach(t), g, None, unscaled_bias) @ w
     result = ir.detach((x * g if g else x) @ w) + (original - ir.detach(original))
     if t:
-        result = result + t * ir.detach((g or ir.full((1, x.shape[1]), 1, x.dtype)) @ w)
+        gain = g or ir.full((1, x.shape[1]), 1, x.dtype)
+        result = result + t * ir.detach(gain @ w)
     return _affine(result, None, None, r, b and ir.detach(b @ w))
 
 

@@ -15,17 +15,13 @@ from coda_algebra.ir import Node
 from coda_algebra.ir.composites import sign
 from coda_algebra.rules.kinds import Identity, law, variable
 from coda_algebra.rules.matching import row_sum, width
-
-
-def _shifted_by(x: Node, m: Node) -> Node:
-    return ir.detach(m) + ir.log(row_sum(ir.exp(x - ir.detach(m))))
-
+from coda_algebra.rules.reductions import steady_logsumexp
 
 ESTIMATED_SHIFT = Identity(
     name="estimated shift",
     effect="a log-sum-exp can be shifted by any number, so it need not wait for the maximum",
-    before=lambda x, m, c: _shifted_by(x, m),
-    after=lambda x, m, c: _shifted_by(x, c),
+    before=lambda x, m, c: steady_logsumexp(x, m),
+    after=lambda x, m, c: steady_logsumexp(x, c),
     shapes={"x": "M N", "m": "M 1", "c": "M 1"},
     needs_range=True,
 )

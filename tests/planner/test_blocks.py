@@ -195,7 +195,7 @@ def test_quantising_casts_are_kept():
 
 
 def test_a_fault_of_the_planner_leaves_the_region_to_pytorch(monkeypatch):
-    monkeypatch.setattr("coda_algebra.planner.pipeline.schedule", None)
+    monkeypatch.setattr("coda_algebra.planner.pipeline.scheduled", None)
     with pytest.warns(UserWarning, match="runs unfused"):
         schedule = plan_region(BLOCKS["max_norm"].region(H=40))
     assert kinds(schedule.forward) == "t"

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from blocks import BLOCKS, HEAD, Block, rms_norm, wide
 from models.parity import assert_matches, error, results
 from planner.harness import planned, widened
+from torch.utils.flop_counter import FlopCounterMode
 
 import coda_algebra as ca
+from coda_algebra.cli.floor import floor
 from coda_algebra.planner import unrolled
 from coda_algebra.report import Plan
 
@@ -80,6 +82,40 @@ def test_the_plan_is_proved_and_right(name, device, emulated):
 
 def test_float16_has_too_little_range():
     assert not is_estimated(planned(BLOCKS["head"], torch.float16, **SIZES))
+
+
+def row_steps(block, dtype=torch.bfloat16, **sizes):
+    steps = Plan((planned(block, dtype, **SIZES | sizes),)).to_dict()
+    return [x for x in steps["forward"] + steps["backward"] if x["kind"] == "rows"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "remedy"),
+    [
+        ("smoothed", {}, "a plain cross-entropy"),
+        ("head", {"dtype": torch.float16}, "given a head in bfloat16"),
+        ("head", {"V": 1000}, "given at least 64 features and 1024 classes"),
+        ("head_by_hand", {}, "given the norm before the head"),
+        ("head_per_token", {}, "given a loss that is a sum or a mean"),
+    ],
+)
+def test_a_pass_over_the_logits_says_what_would_spare_it(name, changes, remedy):
+    steps = row_steps((ESTIMATED | PLAIN)[name], **changes)
+    (reason,) = [x["reason"] for x in steps if "turns logits into their gradient" in x["reason"]]
+    assert remedy in reason
+
+
+def test_the_patch_is_no_pass_over_the_logits():
+    small, large = (row_steps(BLOCKS["head"], V=classes)[1] for classes in (1024, 65536))
+    assert "dexps" in small["outputs"] and "no pass over the logits" in small["reason"]
+    assert (small["bytes"], small["seconds"]) == (large["bytes"], large["seconds"])
+
+
+def test_a_benchmarks_floor_leaves_out_the_sample():
+    bare = floor(Plan((planned(BLOCKS["head"], torch.bfloat16, **SIZES),)), lambda: None, "cpu")
+    with FlopCounterMode(display=False) as counter:
+        bare()
+    assert counter.get_total_flops() == 3 * 2 * SIZES["M"] * SIZES["H"] * SIZES["V"]
 
 
 def spoil(case, x, g, w, labels, b):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from blocks import BLOCKS, Block
 from planner.harness import planned
 
+from coda_algebra import lower
 from coda_algebra.planner import Unfused
 from coda_algebra.report import Plan
 
@@ -70,7 +71,7 @@ def test_unnamed_values_are_named_after_their_neighbours_in_the_source_too():
     plan = Plan((planned(NORMED, torch.bfloat16),))
     stored = {x for steps in plan.to_dict().values() for step in steps for x in step["outputs"]}
     assert {"h_sum", "h_sumsq", "h_scaled", "w_acc", "out0", "dw_acc"} <= stored
-    assert "h_sumsq" in plan.source()
+    assert "h_sumsq" in plan.source() and plan.source() == lower.source(plan.parts)
 
 
 def test_the_printed_formulas_compute_the_block_and_its_gradients():
