@@ -175,7 +175,7 @@ def _head(k, v):
 
 
 @case
-def log_sum_exp(k=72, v=5001):
+def log_sum_exp(k=72, v=20001):
     *_, top, total, target = _head(k, v)
     losses = top + ir.log(total) - target
     summed = ir.sum(losses, 0)

@@ -20,6 +20,10 @@ from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Body, Group, Partials, Sink, Target
 
 
+def _unwritten(*operands: Any) -> None:
+    """Stands in for a segment's function, which exists only once the source is imported."""
+
+
 class InLoop(NamedTuple):
     """What a kernel inside a loop must know."""
 
@@ -48,7 +52,9 @@ class Declaration:
         groups = list(zip(self.body.groups, self.choice.chunks, strict=True))
         self._first: dict[Sink, int] = {}
         for group, chunk in groups:
-            bare = op.Segment(print, group.width, chunk, [], [], right=[[]] * len(group.products))
+            bare = op.Segment(
+                _unwritten, group.width, chunk, [], [], right=[[]] * len(group.products)
+            )
             for sink in (s for s in group.sinks if s.target.how in ("sum", "max", "sumexp")):
                 assert not isinstance(self.choice.tiling, op.ColumnTiling)
                 self._first[sink] = self.parts.get(sink.target, 0)
@@ -122,7 +128,7 @@ class Declaration:
         writes = [self._write(sink, span(sink.value, sink.column)) for sink in group.sinks]
         after = bool(self.segments) and group.level > self.body.groups[len(self.segments) - 1].level
         self.segments.append(
-            op.Segment(print, group.width, chunk, reads, writes, left, right, after)
+            op.Segment(_unwritten, group.width, chunk, reads, writes, left, right, after)
         )
         return leaves
 

@@ -28,6 +28,7 @@ from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
+_RATES = {16: 4, 64: 1.4, 128: 1.045, 192: 1.03, 256: 0.985}  # of a mainloop, by its columns
 _PAIRS = 66  # of multiprocessors
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 
@@ -43,7 +44,9 @@ class Choice(NamedTuple):
 def ranked(body: Body) -> list[Choice]:
     """The tilings that can run the kernel, from the cheapest on."""
     if body.domain == "columns":
-        return [Choice(ColumnTiling(), [1] * len(body.groups), 0)]
+        per_head = any(1 < group.width <= 256 for group in body.groups)  # so, many partials
+        tiling = ColumnTiling(threads=1024, columns=4) if per_head else ColumnTiling()
+        return [Choice(tiling, [1] * len(body.groups), 0)]
     if body.domain == "rows":
         return [_for_rows(body)]
     options = list(_gemm_choices(body))
@@ -170,33 +173,42 @@ def _busy(body: Body, tiles_across: int) -> float:
 
 
 def _cost(body: Body, choice: Choice) -> float:
-    """Time per row, in multiply-adds. The constants are fitted to the layer benchmark on an H200.
+    """Time per row, in multiply-adds. The constants are fitted on an H200.
 
     Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
     multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
     """
     tiling = choice.tiling
     assert isinstance(tiling, GemmTiling)
-    rate = float(
-        numpy.interp(tiling.columns, (16, 64, 128, 192, 256), (4, 1.4, 1.045, 1.03, 0.985))
-    )
+    rate = float(numpy.interp(tiling.columns, list(_RATES), list(_RATES.values())))
     rate += {3: 0.03, 4: 0.002, 5: 0.001}.get(tiling.stages, 0)
     loads, stores = _boxes(body, choice.chunks, choice.box_bytes)
     cramped = stores > tiling.staging.stores or loads > tiling.staging.loads
     total, tiles = 0.0, 0
     for group, chunk in zip(body.groups, choice.chunks, strict=True):
-        accumulators, (loaded, stored) = len(group.products), _traffic(group)
-        work = sum(width(n) for n in group.nodes if is_elementwise_flat(n)) / group.width
-        added = stored * (chain(group)[0].rows == ROWS and chain(group)[0].transposed)
-        running = sum(sink.target.how == "sumexp" for sink in group.sinks)
-        epilogue = (45 * (loaded + added) + 40 * stored + 8 * work + 260 * running) / accumulators
-        epilogue *= (1 + 0.1 * cramped) * max(1, 32 / chunk)
-        time = rate * _depth(body, group)
+        mainloop = rate * _depth(body, group)
+        epilogue = _epilogue(group, tiling) * (1.1 if cramped else 1) * max(1, 32 / chunk)
         if tiling.pingpong:
-            spilled = max(0, tiling.columns + chunk * (loaded / 4 + 0.25) + work - 232)
-            time = max(time * (1 + 0.01 * spilled), 2 * epilogue) + 0.45 * epilogue
+            held = min(112, chunk * (_traffic(group)[0] + 1) / 4 + _work(group))
+            mainloop *= 1 + 0.01 * max(0, tiling.columns + held - 232)  # registers spill
+            time = max(mainloop, 2 * epilogue) + 0.45 * epilogue
         else:
-            time += 0.85 * (70 + epilogue) + 0.03 * time * (group.width <= 1024)
-        across = -(-group.width * accumulators // tiling.columns)
+            time = mainloop + 0.85 * (70 + epilogue)
+        across = -(-group.width * len(group.products) // tiling.columns)
         total, tiles = total + across * tiling.columns * time, tiles + across
     return total / _busy(body, tiles) ** 0.7
+
+
+def _work(group: Group) -> float:
+    """Operations for each column of the segment."""
+    return sum(width(n) for n in group.nodes if is_elementwise_flat(n)) / group.width
+
+
+def _epilogue(group: Group, tiling: GemmTiling) -> float:
+    """The time for one element of an accumulator, as so many multiply-adds."""
+    (loaded, stored), left = _traffic(group), chain(group)[0]
+    added = stored if left.rows == ROWS and left.transposed else 0  # to a loop's total
+    crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
+    maxima = sum(sink.target.how in ("sumexp", "guard") for sink in group.sinks)
+    traffic = 45 * loaded + 40 * stored * crowding + (45 if tiling.pingpong else 70) * added
+    return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)

@@ -24,9 +24,10 @@ MAX_BYTES = 512 << 20
 _CALLS_BEFORE_RECORDING, _MOST_LAYOUTS, _ALIGNMENT = 2, 64, 512
 
 Generated = Callable[..., list[Tensor]]
+StandIn = Callable[[str, Kernel], Any]
 
 
-def with_kernels(function: Any, stand_in: Callable[[str, Kernel], Any]) -> Generated:
+def with_kernels(function: Any, stand_in: StandIn) -> Generated:
     """A copy of a generated function that calls something else in each kernel's place."""
     scope = function.__globals__
     swapped = {name: stand_in(name, x) for name, x in scope.items() if isinstance(x, Kernel)}

@@ -26,12 +26,12 @@ from coda_algebra.lower.device.build import cache_folder, toolchain
 from coda_algebra.lower.device.kernel import Kernel
 from coda_algebra.planner import Schedule
 from coda_algebra.runtime import gpu
-from coda_algebra.runtime.replay import with_kernels
-from coda_algebra.runtime.timing import sustained
+from coda_algebra.runtime.replay import StandIn, with_kernels
+from coda_algebra.runtime.timing import race, sustained
 
 MAX_CANDIDATES = 32
-_ROUNDS, _WINDOW_MS = 3, 30.0
-_MARGIN = 0.99  # a smaller gain over the cost model's choice is noise
+_ROUNDS, _WINDOW_MS = 3, 80.0
+_MARGIN = 0.98  # a kernel's smaller gain over the cost model's choice is noise
 _TOLERANCE = 0.02  # tilings differ only in the order of sums, which moves a few roundings
 
 candidates = contextvars.ContextVar("tilings to try for each GEMM", default=0)
@@ -65,8 +65,10 @@ def fastest(
     path = cache_folder() / f"tuned_{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     if not path.exists():
         with torch.cuda.device(device):
-            times = measure(schedule, tensors, sizes, count)
-        gpu.store(path, json.dumps({name: _best(times[name]) for name in steps}))
+            times = _measure(schedule, tensors, sizes, count)
+            best = {name: _best(times[name]) for name in steps}
+            pays = _pays(schedule, tensors, sizes, {steps[name]: best[name] for name in steps})
+        gpu.store(path, json.dumps(best if pays else {}))
     ranks = json.loads(path.read_text(encoding="utf-8"))
     return {steps[name]: rank for name, rank in ranks.items()}
 
@@ -85,13 +87,28 @@ def _best(times: dict[int, float]) -> int:
     return rank if times[rank] < _MARGIN * times[0] else 0
 
 
-def measure(
+def _pays(
+    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes, ranks: dict[Step, int]
+) -> bool:
+    """Whole steps have the last word: a kernel that draws more power slows the ones after it."""
+    modules = {
+        name: gpu.imported(lowering.source([schedule], chosen))
+        for name, chosen in (("default", {}), ("tuned", ranks))
+    }
+    run = _runner(schedule, tensors, sizes)
+    if not any(ranks.values()) or not _agree(*map(run, modules.values())):
+        return False
+    times = race({name: functools.partial(run, x) for name, x in modules.items()}, 10, 100)
+    return times["tuned"] < times["default"]
+
+
+def _measure(
     schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes, count: int
 ) -> dict[str, dict[int, float]]:
     """The milliseconds of each GEMM at each of its first tilings that gives right numbers."""
     kernels = [x for x in lowering.declared(schedule) if x.tilings > 1]
     modules = list(map(gpu.imported, _sources(schedule, count)))
-    run = functools.partial(_both_passes, schedule, tensors, sizes)
+    run = _runner(schedule, tensors, sizes)
     times: dict[str, dict[int, list[float]]] = {x.name: defaultdict(list) for x in kernels}
     label = f"coda_algebra: tuning {len(kernels)} GEMMs"
     with click.progressbar(
@@ -99,7 +116,7 @@ def measure(
     ) as bar:
         expected, trusted = run(modules[0]), []
         for rank, module in enumerate(modules):
-            if not rank or all(map(_agree, run(module), expected)):
+            if not rank or _agree(run(module), expected):
                 trusted.append(rank)
             else:
                 message = f"coda_algebra: tuning skips {module.__file__}, whose results differ"
@@ -113,31 +130,34 @@ def measure(
     return {name: {k: statistics.median(x) for k, x in own.items()} for name, own in times.items()}
 
 
-def _both_passes(
-    schedule: Schedule,
-    tensors: Sequence[Tensor],
-    sizes: Sizes,
-    module: ModuleType,
-    stand_in: Callable[[str, Kernel], Any] = lambda name, kernel: kernel,
-) -> list[Tensor]:
-    """A region's results, and its gradients for fixed random cotangents."""
+def _runner(
+    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes
+) -> Callable[..., list[Tensor]]:
+    """A function from a module to the region's results, and gradients for fixed cotangents."""
     numbers = [sizes[symbol] for symbol in lowering.symbols(schedule)]
-    (forward, call), *rest = gpu.entries(module)
-    results = call(with_kernels(forward, stand_in), list(tensors), numbers)
-    count = len(schedule.region.graph.outputs)
-    outputs, given = results[:count], results[count:]
-    for backward, call in rest:
-        generator = torch.Generator(outputs[0].device).manual_seed(0)
-        given += [
-            torch.empty_like(outputs[i]).normal_(generator=generator) for i in schedule.seeded
-        ]
-        outputs += call(with_kernels(backward, stand_in), given, numbers)
-    return outputs
+    count, cotangents = len(schedule.region.graph.outputs), dict[int, Tensor]()
+
+    def run(module: ModuleType, stand_in: StandIn = lambda name, kernel: kernel) -> list[Tensor]:
+        (forward, call), *rest = gpu.entries(module)
+        given = call(with_kernels(forward, stand_in), list(tensors), numbers)
+        results, given = given[:count], given[count:]
+        for i in (i for i in schedule.seeded if i not in cotangents):
+            generator = torch.Generator(results[i].device).manual_seed(i)
+            cotangents[i] = torch.empty_like(results[i]).normal_(generator=generator)
+        for backward, call in rest:
+            given += cotangents.values()
+            results += call(with_kernels(backward, stand_in), given, numbers)
+        return results
+
+    return run
 
 
-def _agree(got: Tensor, expected: Tensor) -> bool:
-    got, expected = (x.float().nan_to_num(0, 0, 0) for x in (got, expected))
-    return bool((got - expected).norm() <= _TOLERANCE * expected.norm())
+def _agree(got: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    for pair in zip(got, expected, strict=True):
+        x, y = (tensor.float().nan_to_num(0, 0, 0) for tensor in pair)
+        if (x - y).norm() > _TOLERANCE * y.norm():
+            return False
+    return True
 
 
 def _timed(waiting: dict[str, list[float]], name: str, kernel: Kernel) -> Callable[..., None]:

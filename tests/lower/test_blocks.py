@@ -1,5 +1,6 @@
 """Whole blocks, from PyTorch to kernels, are at least as accurate as eager bfloat16."""
 
+import ast
 import functools
 import importlib.util
 import subprocess
@@ -71,6 +72,14 @@ def test_the_papers_layer_beats_eagers_accuracy_and_compiles_once():
             assert error(ours[name], exact[name]) <= error(eager[name], exact[name]), (tokens, name)
         compiles.add(gpu.counts["compiles"])
     assert len(compiles) == 1
+
+
+def test_the_exported_librarys_files_define_no_name_twice():
+    body = ast.parse(standalone([])).body
+    names = [x.name for x in body if isinstance(x, ast.FunctionDef | ast.ClassDef)]
+    targets = (target for x in body if isinstance(x, ast.Assign) for target in x.targets)
+    names += [x.id for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)]
+    assert len(names) == len(set(names)) > 50
 
 
 _RUN_EXPORTED = """

@@ -25,13 +25,14 @@ def fastest(monkeypatch, tmp_path):
     def sustained(launch, budget_ms):
         launch()
         windows.append(launch)
-        return 100.0 - next(
+        return 10.0 - next(
             k for k, x in enumerate(modules) if launch.func.__self__ in vars(x).values()
         )
 
     monkeypatch.setenv("CODA_CACHE", str(tmp_path))
     monkeypatch.setattr(gpu, "imported", imported)
     monkeypatch.setattr(tuning, "sustained", sustained)
+    monkeypatch.setattr(tuning, "race", lambda *_: {"default": 2.0, "tuned": 1.0})
     monkeypatch.setattr(tuning, "toolchain", str)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     schedule = plan_region(BLOCK.region(torch.bfloat16, **SIZES))
@@ -63,6 +64,12 @@ def test_a_tiling_with_wrong_numbers_is_never_taken(fastest, monkeypatch):
     monkeypatch.setattr(tuning, "_sources", spoiled)
     with pytest.warns(UserWarning, match="results differ"):
         assert fastest()[0] <= {0, 1}
+
+
+def test_faster_kernels_that_make_a_slower_step_are_not_taken(fastest, monkeypatch):
+    monkeypatch.setattr(tuning, "race", lambda *_: {"default": 1.0, "tuned": 2.0})
+    ranks, timed = fastest()
+    assert timed and not ranks
 
 
 @pytest.mark.parametrize("tilings", [1, 33, "8"])

@@ -194,7 +194,6 @@ class Staging:
     slot_bytes: int
     loads: int
     stores: int
-    streaming: bool = False  # the boxes are the first to leave L2, so that GEMM operands stay
 
     @property
     def bytes(self) -> int:

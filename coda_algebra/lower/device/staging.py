@@ -28,11 +28,10 @@ from coda_algebra.lower.device.values import Value
 _LOAD = (
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$4], {size};\n"
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    ".L2::cache_hint [$0], [$1, {{$2, $3}}], [$4], $5;"
+    " [$0], [$1, {{$2, $3}}], [$4];"
 )
-_OUT = ".bulk_group.L2::cache_hint [$1, {$2, $3}], [$0], $4;"
-_STORE = "cp.async.bulk.tensor.2d.global.shared::cta" + _OUT
-_ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add" + _OUT
+_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];"
+_ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [$1, {$2, $3}], [$0];"
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
 _STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
 
@@ -77,13 +76,6 @@ class Warp:
             cute.arch.mbarrier_init_fence()
         self.counts = variables(Int32(0), Int32(0))  # boxes taken, boxes sent
 
-    @property
-    def _policy(self) -> Register:
-        priority = "first" if self.staging.streaming else "normal"
-        return asm(
-            f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;", [Int64], pure=True
-        )[0]
-
     def _coordinates(self, tile: Tile, start: int, place: Place) -> list[Register]:
         row = place.row
         if tile.cyclic:
@@ -102,7 +94,6 @@ class Warp:
             operands = (
                 *self._coordinates(tile, start, place),
                 Int32((self.barriers + slot).toint()),
-                self._policy,
             )
             with when(place.exists), cute.arch.elect_one():
                 asm(_LOAD.format(size=STRIP * tile.box_bytes), [], target, *operands)
@@ -145,7 +136,7 @@ class Warp:
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             for source, (tile, start) in zip(sources, batch, strict=True):
-                operands = [*self._coordinates(tile, start, place), self._policy]
+                operands = self._coordinates(tile, start, place)
                 first = self.arguments.numbers[FIRST_ROW.buffer] == 0 if tile.adds else True
                 with when(first), cute.arch.elect_one():
                     asm(_STORE, [], source, *operands)

@@ -37,7 +37,7 @@ from coda_algebra.lower.device.staging import Place, Warp
 from coda_algebra.lower.device.strip import Strip, loaded_tiles
 from coda_algebra.lower.device.values import Value, each
 
-_IN_FLIGHT = 16  # partials that a thread loads at once
+_LOADS = 16  # partials that a thread loads at once
 
 
 class _Program:
@@ -157,8 +157,8 @@ class ColumnProgram(_Program):
         thread, total = cute.arch.thread_idx()[0], variables(Float32(0))
         first, own = divide(thread, columns)
         stride = self.tiling.threads // columns
-        for start in loop(first, buffer.rows, _IN_FLIGHT * stride):
-            parts = [start + i * stride for i in range(_IN_FLIGHT)]
+        for start in loop(first, buffer.rows, _LOADS * stride):
+            parts = [start + i * stride for i in range(_LOADS)]
             addresses = [buffer.address("f32", lesser(x, buffer.rows - 1), column) for x in parts]
             values = [load("global", address, "f32")[0] for address in addresses]
             total[0] += sum(
