@@ -24,11 +24,10 @@ from coda_algebra.planner.schedule import Schedule
 def faults(schedule: Schedule) -> Iterator[str]:
     """Yield what is wrong with the way in which a schedule's steps fit together."""
     graph, forward, saved = schedule.region.graph, schedule.forward, schedule.saved
-    count = len(graph.outputs)
-    if forward.inputs != graph.inputs or forward.outputs[count:] != saved:
+    if forward.inputs != graph.inputs or forward.outputs != schedule.results + saved:
         yield "the forward does not take the region's inputs, or does not give what is saved"
     partials = {x for step in unrolled(forward.steps) for x in step.partials}
-    yield from (f"forward: {fault}" for fault in _in_pass(forward, set(), forward.outputs[:count]))
+    yield from (f"forward: {fault}" for fault in _in_pass(forward, set(), schedule.results))
     if (backward := schedule.backward) is not None:
         if backward.inputs[: len(saved)] != saved:
             yield "the backward does not take what the forward saves"
@@ -74,10 +73,10 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
     if step.kind == "torch":
         return
     products = [node for node in body if node.op == "matmul"]
-    if bool(products) != (step.kind == "gemm") or any(
-        x in body for p in products for x in p.inputs
-    ):
-        yield "multiplies matrices that are not in memory, or is not of the kind that it says"
+    if bool(products) != (step.kind == "gemm"):
+        yield "is not of the kind that it says"
+    if any(x in body for node in products for x in node.inputs):
+        yield "multiplies matrices that are not in memory"
     if any(node.op in ("permute", "gather") for node in body):
         yield "moves elements between tiles"
     pairs = {x: running_max(x) for x in step.partials}
@@ -90,9 +89,14 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
 
 
 def _in_loop(loop: Loop, before: Collection[Node], later: Collection[Node]) -> Iterator[str]:
-    expected = loop.sliced and as_loop(loop.steps, loop.sliced[0].shape[0], loop.rows, later)
-    edges = ("sliced", "stacked", "summed")
-    if not expected or any(set(getattr(loop, x)) != set(getattr(expected, x)) for x in edges):
+    expected = None
+    if loop.sliced:
+        expected = as_loop(loop.steps, loop.sliced[0].shape[0], loop.rows, later)
+    if expected is None or _edges(expected) != _edges(loop):
         yield "a loop's chunks do not add up to its steps"
     elif loop.live and not (viewed(loop.live, before) in before and vanish(loop, loop.live)):
         yield "a loop skips rows that add to its results"
+
+
+def _edges(loop: Loop) -> tuple[set[Node], ...]:
+    return set(loop.sliced), set(loop.stacked), set(loop.summed)

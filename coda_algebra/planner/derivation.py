@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Graph, Node
 from coda_algebra.ir.steps import rearranged
 from coda_algebra.rules import Rewrite, Rule
+from coda_algebra.rules.matching import by_distance
 from coda_algebra.rules.reals import without_casts
 
 Stage = Mapping[Node, Rewrite]
@@ -56,11 +57,11 @@ class Derivation:
     excluded: frozenset[Rule] = frozenset()
     stages: tuple[Stage, ...] = ()
 
-    @cached_property
+    @functools.cached_property
     def nodes(self) -> list[Node]:
         return ir.topological(self.outputs)
 
-    @cached_property
+    @functools.cached_property
     def users(self) -> Mapping[Node, list[Node | None]]:
         """Each node's users, once per use. None stands for being an output."""
         users: dict[Node, list[Node | None]] = defaultdict(list)
@@ -103,23 +104,15 @@ class Derivation:
     def _annotate(self, notes: Notes, before: Node, rewrite: Rewrite) -> None:
         """Hand a replaced node's note on to the nodes that the rule made."""
         made = [x for x in ir.topological([rewrite.result], stop=notes) if x not in notes]
-        note, product = notes[before], None
+        note = notes[before]
         for node in (x for x in made if x.inputs):
             if node.op == "matmul":
-                product = product or next(x for x in _breadth_first(before) if x.op == "matmul")
-                notes.add(node, Note(dtype=notes[product].dtype, rules=notes[product].rules))
+                product = notes[next(x for x, _ in by_distance(before) if x.op == "matmul")]
+                notes.add(node, Note(dtype=product.dtype, rules=product.rules))
             notes.add(node, Note(origin=note.origin, rules=(*note.rules, rewrite.rule)))
         notes.add(rewrite.result, note)
         if (core := rearranged(rewrite.result)) in made:
             notes.add(core, note)
-
-
-def _breadth_first(node: Node) -> Iterable[Node]:
-    queue, seen = [node], {node}
-    for current in queue:
-        yield current
-        queue += [x for x in current.inputs if x not in seen]
-        seen.update(current.inputs)
 
 
 def over_the_reals(graph: Graph) -> Derivation:
@@ -127,22 +120,23 @@ def over_the_reals(graph: Graph) -> Derivation:
     real, notes = without_casts(graph.inputs + graph.outputs), Notes()
     users = Derivation(graph.outputs, notes).users
     for node, value in real.items():
-        dtype = node.dtype
-        casts = [x.dtype for x in users[node] if x and x.op == "cast" and x.dtype.is_floating_point]
-        if node.inputs and node.op != "matmul" and casts and len(casts) == len(users[node]):
-            # What is only ever used after rounding need not be kept more exactly.
-            dtype = min(dtype, widest(casts), key=lambda x: x.itemsize)
-        dtype = dtype if node.dtype.is_floating_point else node.dtype
         name = graph.names.get(node, node.attrs[0] if node.op == "input" else "")
-        notes.add(value, Note(name, graph.origins.get(node, ""), dtype))
+        notes.add(value, Note(name, graph.origins.get(node, ""), _held_dtype(node, users[node])))
     for value in reversed(real.values()):
         notes.add(rearranged(value), Note(name=notes[value].name))
     return Derivation(tuple(real[node] for node in graph.outputs), notes)
 
 
+def _held_dtype(node: Node, users: Sequence[Node | None]) -> torch.dtype:
+    """What is only ever used after rounding need not be kept more exactly."""
+    if not node.inputs or node.op == "matmul" or not node.dtype.is_floating_point:
+        return node.dtype
+    casts = [x.dtype for x in users if x and x.op == "cast" and x.dtype.is_floating_point]
+    if not casts or len(casts) != len(users):
+        return node.dtype
+    return min(node.dtype, widest(casts), key=lambda x: x.itemsize)
+
+
 def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """A dtype that can hold values of all the given ones."""
-    first, *rest = dtypes
-    for dtype in rest:
-        first = torch.promote_types(first, dtype)
-    return first
+    return functools.reduce(torch.promote_types, dtypes)

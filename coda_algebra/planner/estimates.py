@@ -99,6 +99,7 @@ def without_gradient_pass(joint: Derivation) -> Derivation | None:
     head = max(products, key=width)  # another may give each row its temperature
 
     def factored(node: Node, rebuilt: Node) -> Rewrite | None:
+        """Only a whole product is offered, so that the rule sees all of its factors."""
         whole = not any(user and user.op == "mul" for user in joint.users[node])
         wanted = whole and node is rebuilt and node.shape == head.shape
         return softmax.scale_of_gradient(node, total, head) if wanted else None
@@ -133,6 +134,7 @@ def _tiles_after_sums(program: Derivation, shift: Node, shape: ir.Shape) -> set[
 
 
 def _with_exact_labels(program: Derivation) -> Derivation:
+    """Let the row scale undo the rounding of the label's element, and merge it with the rest."""
     made = _made_by(program, softmax.scale_of_gradient)
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:

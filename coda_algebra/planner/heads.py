@@ -19,13 +19,9 @@ AGAIN = ("again",)
 
 def widens(product: Node) -> bool:
     """Whether a product has more columns than its left operand."""
-    inner = product.inputs[0].shape[1]
-    return (
-        product.rank == 2
-        and in_rows(product)
-        and isinstance(inner, int)
-        and product.shape[1] > inner
-    )
+    depth = product.inputs[0].shape[1]
+    fixed = product.rank == 2 and in_rows(product) and isinstance(depth, int)
+    return fixed and product.shape[1] > depth
 
 
 def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:
@@ -33,14 +29,14 @@ def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:
     nodes = ir.topological(outputs)
     feeding = set(ir.topological(x for node in nodes if node.op == "matmul" for x in node.inputs))
     products = [node for node in nodes if node.op == "matmul" and node not in feeding]
-    tall = has_many_tokens(nodes)
-    used = set(ir.topological(seeded))
-    return [
-        node
-        for node in products
-        if widens(node) and node in used and not (tall and node.shape[0] == 1)
-        if wide_values([node], nodes).isdisjoint(seeded)
-    ]
+    tall, used = has_many_tokens(nodes), set(ir.topological(seeded))
+
+    def is_head(node: Node) -> bool:
+        if not widens(node) or node not in used or (tall and node.shape[0] == 1):
+            return False
+        return wide_values([node], nodes).isdisjoint(seeded)
+
+    return list(filter(is_head, products))
 
 
 def find_pivot(heads: Collection[Node], seeded: Sequence[Node]) -> Node | None:
@@ -64,8 +60,10 @@ def _adds_up_rows(nodes: Sequence[Node], after: Collection[Node]) -> bool:
     mixing = [x for x in inner if role_of(x) not in rowwise and not is_column_range(x)]
 
     def is_linear(node: Node) -> bool:
-        if node.op in ("mul", "where"):
-            return node.inputs[0] not in after or (node.op == "mul" and node.inputs[1] not in after)
+        if node.op == "mul":
+            return any(x not in after for x in node.inputs)
+        if node.op == "where":
+            return node.inputs[0] not in after
         return node.op in ("add", "neg", "sum", "cat", *VIEWS)
 
     return all(map(is_linear, descendants(mixing, inner)))

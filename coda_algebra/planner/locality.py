@@ -29,6 +29,11 @@ def inherits_locality(accumulator: Node, outputs: Iterable[Node], given: Iterabl
     return proofs.inherits_locality(accumulator, parts)
 
 
+def is_join(node: Node) -> bool:
+    """Whether the node puts ranges of columns side by side."""
+    return node.op == "cat" and node.attrs == (1,)
+
+
 def pieces(node: Node) -> tuple[Node, ...]:
     """The parts that a kernel stores one by one, side by side."""
-    return node.inputs if node.op == "cat" and node.attrs == (1,) else (node,)
+    return node.inputs if is_join(node) else (node,)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.steps import is_over_rows
 from coda_algebra.planner.dependence import descendants, wide_values
 from coda_algebra.planner.placement import Target
 from coda_algebra.planner.roles import Role, Roles
@@ -37,14 +38,12 @@ class Phases:
         finished = [node for node in nodes if node in results]
         unfinished = self._needed_for(finished)
         self.leaving = [
-            *(
-                Target(x, roles.working if over_rows else roles.operand_dtype(x))
-                for x, over_rows in products.items()
-                if x not in unfinished
-            ),
-            *(Target(x, roles.precision[x]) for x in (*finished, *self._losses())),
+            Target(x, roles.working if over_rows else roles.operand_dtype(x))
+            for x, over_rows in products.items()
+            if x not in unfinished
         ]
         """What the loop hands on as it is, with no further op fused into it."""
+        self.leaving += [Target(x, roles.precision[x]) for x in (*finished, *self._losses())]
         self.body |= self._needed_for([target.node for target in self.leaving])
 
     def of(self, node: Node) -> Phase:
@@ -71,7 +70,7 @@ class Phases:
             if self.roles.role[node] is Role.ACCUMULATOR and node not in self.wide:
                 uses = [x for x in self.roles.products(node) if not self.wide.isdisjoint(x.inputs)]
                 if uses:
-                    yield node, uses[0].inputs[0].op == "permute"
+                    yield node, is_over_rows(uses[0])
 
     def _losses(self) -> Iterator[Node]:
         """The per-row values that are summed afterwards. Unlike statistics, they can be masked."""

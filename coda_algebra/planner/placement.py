@@ -73,6 +73,7 @@ class Placement:
         self._backward = False
 
     def begin_backward(self) -> None:
+        """Slots added from now on belong to the backward."""
         self._backward = True
 
     def operands(self, accumulator: Node) -> list[Target]:
@@ -119,21 +120,14 @@ class Placement:
 
     def _choose(self, waiting: Sequence[Node]) -> list[Node] | tuple[Work, Size]:
         """A GEMM whose epilogue lacks nothing; or else other work that may supply what it lacks."""
-        groups: dict[object, list[Node]] = {}
-        for node in waiting:
-            if all(map(self._is_stored, self.operands(node))):
-                shared = node.inputs[0] if node.op == "matmul" else None
-                groups.setdefault((shared or node, self.roles.operand_dtype(node)), []).append(node)
-        # A GEMM that no other follows goes first, so that its operands can be freed early.
-        followed = frozenset().union(*(self.after[node] - {node} for node in waiting))
-        ready = sorted(groups.values(), key=lambda group: not followed.isdisjoint(group))
+        ready = self._ready(waiting)
         lacking = [self._lacking(group) | self._unready_partners(group, waiting) for group in ready]
         for group, lacks in zip(ready, lacking, strict=True):
             if not lacks:
                 return group
         startable = filter(self._can_start, self._pending)
         # A pass that rounds a loop's total goes first, since that frees the most memory.
-        others = [*map(self._work, sorted(startable, key=self._is_of_tokens))]
+        others = [self._work(x) for x in sorted(startable, key=self._reads_total, reverse=True)]
         for name in ("torch", "rows", "per row"):
             if work := next((work for work in others if work[0] == name), None):
                 return work
@@ -147,9 +141,19 @@ class Placement:
             raise RuntimeError(f"no step can store any of {[t.node for t in self._pending]}")
         return others[0]
 
-    def _is_of_tokens(self, target: Target) -> bool:
-        totals = self.roles.kept & self.roles.needs[target.node].far
-        return not any(map(is_over_rows, totals))
+    def _ready(self, waiting: Sequence[Node]) -> list[list[Node]]:
+        """The accumulators whose operands are stored, in groups that share the left one."""
+        groups: dict[object, list[Node]] = {}
+        for node in waiting:
+            if all(map(self._is_stored, self.operands(node))):
+                shared = node.inputs[0] if node.op == "matmul" else node
+                groups.setdefault((shared, self.roles.operand_dtype(node)), []).append(node)
+        # A GEMM that no other follows goes first, so that its operands can be freed early.
+        followed = {x for node in waiting for x in self.after[node] if x is not node}
+        return sorted(groups.values(), key=lambda group: not followed.isdisjoint(group))
+
+    def _reads_total(self, target: Target) -> bool:
+        return any(map(is_over_rows, self.roles.kept & self.roles.needs[target.node].far))
 
     def _is_stored(self, target: Target) -> bool:
         whole = self.inside.get(target, (target, 0))[0]
@@ -243,11 +247,9 @@ class Placement:
     def _fits(self, target: Target, group: Sequence[Node]) -> bool:
         needs = self._needs(target)
         near = all(x in group or x in self.home for x in needs.near)
-        return (
-            near
-            and self._suits(target, group)
-            and all(self._available(x, "gemm") for x in needs.far)
-        )
+        if not near or not self._suits(target, group):
+            return False
+        return all(self._available(x, "gemm") for x in needs.far)
 
     def _fill(self, slot: Slot, nodes: Sequence[Node]) -> None:
         index, roles, group = len(self.slots), self.roles, slot.accumulators
@@ -257,15 +259,7 @@ class Placement:
             housed = [x for x in tiles if self._fits(Target(x, roles.precision[x]), group)]
         else:
             slot.targets = self._gather(slot.work, slot.rows)
-            own = {target.node for target in slot.targets}
-
-            def ends(x: Node) -> bool:
-                read = roles.role[x] is not Role.LOCAL or x in roles.kept
-                return x in self.home or (read and x not in own)
-
-            cone = ir.topological([target.node for target in slot.targets], stop=Where(ends))
-            tiles = (x for x in cone if roles.storable(x) and x.shape[0] == slot.rows)
-            housed = [x for x in tiles if x not in self.home and slot.work == "rows"]
+            housed = self._tiles_on_the_way(slot) if slot.work == "rows" else []
         self.home |= dict.fromkeys([*group, *housed], index)
         self.slots.append(slot)
         for target in slot.targets:
@@ -275,6 +269,17 @@ class Placement:
             if whole in slot.targets:
                 span = start, start + width(piece.node)
                 self.records[piece.node].append(Record(index, whole, span))
+
+    def _tiles_on_the_way(self, slot: Slot) -> list[Node]:
+        """The tiles without a home that a row kernel computes in order to store its targets."""
+        roles, own = self.roles, [target.node for target in slot.targets]
+
+        def ends(x: Node) -> bool:
+            read = roles.role[x] is not Role.LOCAL or x in roles.kept
+            return x in self.home or (read and x not in own)
+
+        homeless = (x for x in ir.topological(own, stop=Where(ends)) if x not in self.home)
+        return [x for x in homeless if roles.storable(x) and x.shape[0] == slot.rows]
 
     def _gather(self, work: Work, rows: Size) -> list[Target]:
         """All that one step without a GEMM can take. Rows and torch steps build on their own."""
@@ -286,8 +291,6 @@ class Placement:
             if work == "torch":
                 own.update(target.node for target in more)
             elif work == "rows":
-                row_statistics = (
-                    t.node for t in more if self.roles.role[t.node] is Role.ROW_STATISTIC
-                )
-                own.update(node for node in row_statistics if node not in self.merged)
+                nodes = (t.node for t in more if t.node not in self.merged)
+                own.update(x for x in nodes if self.roles.role[x] is Role.ROW_STATISTIC)
         return taken

@@ -56,6 +56,7 @@ def in_rows(node: Node) -> bool:
 
 
 def _group(node: Node, axis: int) -> int:
+    """How many adjacent columns an op along this axis mixes."""
     return math.prod(node.shape[axis:])
 
 
@@ -96,8 +97,11 @@ def _moves_locally(node: Node, shaped: bool) -> bool:
     if node.op != "slice":
         return node.op == "expand" or node.shape[0] == x.shape[0]
     axis, _, _, step = node.attrs
-    periodic = axis and node.shape[axis] * step == x.shape[axis] and step > 1
-    return bool(axis) and (step * _group(x, axis + 1) if periodic else _group(x, axis)) <= MAX_GROUP
+    if axis == 0:
+        return False
+    periodic = step > 1 and node.shape[axis] * step == x.shape[axis]
+    group = step * _group(x, axis + 1) if periodic else _group(x, axis)
+    return group <= MAX_GROUP
 
 
 def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
@@ -118,29 +122,26 @@ class Roles:
 
     def __init__(self, program: Derivation, working: torch.dtype, kept: set[Node]) -> None:
         self.notes, self.working = program.notes, working
-        self.guards = guards = estimates.guards(program)
-        compared = _compared_with_maxima(program.nodes)
-        foreign = {viewed(x) for x, top in compared if role_of(top) is Role.FOREIGN}
-        self.kept = kept | {x for x in foreign if role_of(x) is Role.LOCAL and x.inputs}
+        self.tall = has_many_tokens(program.nodes)
+        self.slow = self._slow_products(program.nodes)
+        self.guards = estimates.guards(program)
         self.patched, self.rescaled = estimates.patched(program), estimates.rescaled(program)
-        self.kept |= {x.estimate for x in guards.values()} | {x.inputs[1] for x in self.patched}
-        # Recomputing these could change their last bit, and then none would equal its maximum.
-        self.exact = {_unsigned(x) for x, top in compared if role_of(top) is Role.ROW_STATISTIC}
-        self.regrouped: set[Node] = set()  # its chain of local ops moves columns
-        self._verdicts: dict[tuple[Node, Node], bool] = {}
+        self.kept = kept | {guard.estimate for guard in self.guards.values()}
+        self.exact: set[Node] = set()  # recomputing it could change its last bit, which matters
+        self._hold_compared_values(program.nodes)
+        for _, element, exponentials in (node.inputs for node in self.patched):
+            self.kept.add(element)
+            self.exact.add(exponentials)
+
         self.role: dict[Node, Role] = {}
         self.needs: dict[Node, Needs] = {}
-        self.generated: set[Node] = set()  # made from no input
-        self.per_group: set[Node] = set()  # one value for each group of columns
         self.precision: dict[Node, torch.dtype] = {}  # the dtype to store it in
-        self.tall = has_many_tokens(program.nodes)
-        sizes = {
-            x: (self.notes[x].dtype or working).itemsize for x in program.nodes if x.op == "matmul"
-        }
-        # Beside 16-bit GEMMs, wider ones must not attract epilogues: no kernel could run them.
-        self.slow = {x for x, size in sizes.items() if size > 2 and 2 in sizes.values()}
-        known = dict.fromkeys(self.slow, Role.FOREIGN) | dict.fromkeys(guards, Role.GUARD)
-        known |= {part: Role.TERM for guard in guards.values() for part in guard.parts}
+        self.generated: set[Node] = set()  # made from no input
+        self._per_group: set[Node] = set()  # one value for each group of columns
+        self._regrouped: set[Node] = set()  # its chain of local ops moves columns
+        self._verdicts: dict[tuple[Node, Node], bool] = {}
+        known = dict.fromkeys(self.slow, Role.FOREIGN) | dict.fromkeys(self.guards, Role.GUARD)
+        known |= {part: Role.TERM for guard in self.guards.values() for part in guard.parts}
         for node in program.nodes:
             self.role[node] = known.get(node) or role_of(node)
             if self._adds_products(node, program):
@@ -148,11 +149,9 @@ class Roles:
             if node.op != "input" and self.generated.issuperset(node.inputs):
                 self.generated.add(node)
             if self._is_per_group(node):
-                self.per_group.add(node)
-            moves = node.op in ("slice", "cat", "sum", "max") and self.role[node] is Role.LOCAL
-            chained = self.role[node] in (Role.LOCAL, Role.JOIN, *STATISTICS)
-            if moves or (chained and not self.regrouped.isdisjoint(node.inputs)):
-                self.regrouped.add(node)
+                self._per_group.add(node)
+            if self._is_regrouped(node):
+                self._regrouped.add(node)
             self.needs[node] = self._needs(node)
             self.precision[node] = self._precision(node)
 
@@ -192,7 +191,7 @@ class Roles:
         into one that is too wide, so the verifier's test decides.
         """
         near, far = self.needs[node]
-        if node not in self.regrouped or accumulator not in near:
+        if node not in self._regrouped or accumulator not in near:
             return True
         if (node, accumulator) not in self._verdicts:
             given = (near | far) - {accumulator}
@@ -204,16 +203,26 @@ class Roles:
         if self.role[node] is Role.ACCUMULATOR:
             return True
         tile = self.role[node] is Role.LOCAL and in_rows(node) and not is_row_vector(node)
-        return tile and node.dtype.is_floating_point and node not in self.per_group
+        return tile and node.dtype.is_floating_point and node not in self._per_group
 
     def is_constant_row(self, node: Node) -> bool:
         """Whether the node is one row of a constant, which a kernel can fill."""
-        return (
-            node.op == "expand"
-            and is_constant(node.inputs[0])
-            and in_rows(node)
-            and node.shape[0] == 1
-        )
+        one_row = in_rows(node) and node.shape[0] == 1
+        return one_row and node.op == "expand" and is_constant(node.inputs[0])
+
+    def _slow_products(self, nodes: Iterable[Node]) -> set[Node]:
+        """Beside 16-bit GEMMs, wider ones must not attract epilogues: no kernel could run them."""
+        sizes = {x: self.operand_dtype(x).itemsize for x in nodes if x.op == "matmul"}
+        return {x for x, size in sizes.items() if size > 2 and 2 in sizes.values()}
+
+    def _hold_compared_values(self, nodes: Iterable[Node]) -> None:
+        """A value that is compared with its maximum is computed once, or none might equal it."""
+        for x, top in _compared_with_maxima(nodes):
+            role, source = role_of(top), viewed(x)
+            if role is Role.ROW_STATISTIC:
+                self.exact.add(_unsigned(x))
+            elif role is Role.FOREIGN and role_of(source) is Role.LOCAL and source.inputs:
+                self.kept.add(source)
 
     def _is_view(self, node: Node) -> bool:
         if node.op not in VIEWS or node in self.kept or self.is_constant_row(node):
@@ -233,8 +242,15 @@ class Roles:
     def _is_per_group(self, node: Node) -> bool:
         if self.role[node] is not Role.LOCAL:
             return False
-        inherited = (x in self.per_group and width(x) == width(node) for x in node.inputs)
+        inherited = (x in self._per_group and width(x) == width(node) for x in node.inputs)
         return node.op in ("sum", "max") or any(inherited)
+
+    def _is_regrouped(self, node: Node) -> bool:
+        role = self.role[node]
+        if role is Role.LOCAL and node.op in ("slice", "cat", "sum", "max"):
+            return True
+        chained = role in (Role.LOCAL, Role.JOIN, *STATISTICS)
+        return chained and not self._regrouped.isdisjoint(node.inputs)
 
     def _needs(self, node: Node) -> Needs:
         if self.role[node] is Role.ACCUMULATOR:
@@ -253,8 +269,10 @@ class Roles:
                 far.update(self.needs[x].far)
             elif self.is_read(x) or self.role[x] in (*STATISTICS, Role.GUARD) or foreign:
                 far.add(x)
+            elif self._spreads(x, node):
+                far.update(self.needs[x].near, self.needs[x].far)
             else:
-                (far if self._spreads(x, node) else near).update(self.needs[x].near)
+                near.update(self.needs[x].near)
                 far.update(self.needs[x].far)
         if not is_row_vector(node):  # a tile starts from the estimate
             far = {self.guards[x].estimate if x in self.guards else x for x in far}
@@ -266,7 +284,7 @@ class Roles:
         if not repeats or x.shape == node.shape:
             return False
         first = next(axis for axis, size in enumerate(x.shape) if size != node.shape[axis])
-        return not (first and x in self.per_group and _group(node, first) <= MAX_GROUP)
+        return not (first and x in self._per_group and _group(node, first) <= MAX_GROUP)
 
     def _precision(self, node: Node) -> torch.dtype:
         """As the user's program holds it; failing that, as the tiles that it is made of."""

@@ -63,6 +63,7 @@ class _Chooser:
         self.demands: defaultdict[int, dict[Node, set[int]]] = defaultdict(dict)
 
     def settle(self, index: int) -> None:
+        """Decide what a slot writes, and so what it reads. All later slots are settled."""
         slot, demands = self.slots[index], self.demands[index]
         cut = self._cut(index, demands) if demands else {}
         for node, readers in list(demands.items()):
@@ -146,8 +147,8 @@ class _Chooser:
 
     def _load(self, index: int, node: Node) -> None:
         placement = self.placement
-        viewed = self.slots[index].work == "torch" or self.roles.role[node] is Role.VIEW
-        base = self.roles.base(node) if viewed else node
+        as_view = self.slots[index].work == "torch" or self.roles.role[node] is Role.VIEW
+        base = self.roles.base(node) if as_view else node
         record = placement.find(base, index) or placement.partials(base)
         self._read(index, base, record)
         if record and record.target.dtype is None and (top := running_max(base)):
@@ -181,9 +182,9 @@ class _Chooser:
         records = {node: self._record(index, node) for node in readers}
         for node, record in records.items():
             cost = self._cost(index, node, record, readers[node])
-            graph.add_edge(
-                (node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost})
-            )
+            graph.add_edge((node, "in"), (node, "out"))  # without a capacity, it is never cut
+            if cost is not None:
+                graph.edges[(node, "in"), (node, "out")]["capacity"] = cost
         graph.add_node(_SINK)
         _, (before, _) = nx.minimum_cut(graph, _SOURCE, _SINK)
         return {
@@ -193,10 +194,10 @@ class _Chooser:
         }
 
     def _recomputed_from(self, index: int, node: Node) -> Sequence[Node] | None:
+        """The node's operands, unless it must be read once the slots before `index` have run."""
         local = self.roles.role[node] is Role.LOCAL and node not in self.roles.kept
         home = self.placement.home.get(node)
-        fixed = node in self.roles.exact or any(node is x.inputs[2] for x in self.roles.patched)
-        here = home is None or (home >= index and not fixed)
+        here = home is None or (home >= index and node not in self.roles.exact)
         return self.roles.operands(node) if local and here else None
 
     def _record(self, index: int, node: Node) -> Record | None:
@@ -214,10 +215,13 @@ class _Chooser:
         if record is None and self._recomputed_from(index, node) is not None:
             return None
         dtype = (record and record.target.dtype) or self.roles.precision[node]
-        written = record is not None and (index, record.target) not in self.used
-        crosses = not self.slots[index].backward and self.slots[max(readers)].backward
-        price = len(readers) + written + crosses * self.memory_price
-        return round(4 * price * _typical_elements(node) * dtype.itemsize)
+        price: float = len(readers)
+        if record is not None and (index, record.target) not in self.used:
+            price += 1  # it would not be written otherwise
+        if not self.slots[index].backward and self.slots[max(readers)].backward:
+            price += self.memory_price
+        quarters = 4 * price  # the minimum cut is exact only on integers
+        return round(quarters * _typical_elements(node) * dtype.itemsize)
 
 
 def _typical_elements(node: Node) -> int:

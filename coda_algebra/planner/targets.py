@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from coda_algebra.ir import Node
 from coda_algebra.planner.heads import widens
+from coda_algebra.planner.locality import is_join
 from coda_algebra.planner.placement import Placement, Target
 from coda_algebra.planner.roles import STATISTICS, Role
 
@@ -56,7 +57,7 @@ def pieces_of_joins(
     readers = _readers(placement, accumulators)
     pieces: dict[Target, tuple[Target, int]] = {}
     for whole in targets:
-        if whole.node.op != "cat" or whole.node.attrs != (1,) or whole not in readers:
+        if not is_join(whole.node) or whole not in readers:
             continue
         start = 0
         for part in whole.node.inputs:

@@ -14,6 +14,8 @@ from coda_algebra.rules import Rewrite
 from coda_algebra.rules.layout import TOKENS_FIRST
 from coda_algebra.rules.row_form import Layout, is_constant, row_form
 
+Axes = tuple[int, ...]
+
 _MATRIX = Layout((0,), (1,))
 
 
@@ -61,9 +63,8 @@ def infer_layouts(program: Derivation) -> Mapping[Node, Layout]:
         for x in (node, node.inputs[0])
     )
     likely: deque[tuple[Node, Layout]] = deque()
-    guesses = deque(
-        (node, _last_axis(node)) for node in sorted(program.nodes, key=lambda x: -_spread(x))
-    )
+    largest_first = sorted(program.nodes, key=_long_axes, reverse=True)
+    guesses = deque((node, _last_axis(node)) for node in largest_first)
     while queue := certain or likely or guesses:
         node, layout = queue.popleft()
         if node in layouts or not all(isinstance(node.shape[a], int) for a in layout.columns):
@@ -78,7 +79,7 @@ def infer_layouts(program: Derivation) -> Mapping[Node, Layout]:
     return layouts
 
 
-def _spread(node: Node) -> int:
+def _long_axes(node: Node) -> int:
     return sum(size != 1 for size in node.shape)
 
 
@@ -96,9 +97,8 @@ def _last_axis(node: Node) -> Layout:
 
 def _grows(axis: int, node: Node, other: Node) -> bool:
     """Whether an axis that counted as rows only for having size 1 is longer in the neighbour."""
-    moved = any(
-        a.op in ("reshape", "permute") and b in a.inputs for a, b in [(node, other), (other, node)]
-    )
+    pairs = (node, other), (other, node)
+    moved = any(user.op in ("reshape", "permute") and x in user.inputs for user, x in pairs)
     return not moved and node.shape[axis] == 1 and other.shape[axis] != 1
 
 
@@ -135,43 +135,43 @@ def _through_reshape(layout: Layout, old: Shape, new: Shape) -> Layout | None:
     groups = matching_groups(old, new)
     if groups is None:
         return None
-    sides = []
-    for axes in _essence(layout, old):
-        result: list[int] = []
-        while axes:
-            group = next((g for g in groups if g[0] == axes[: len(g[0])]), None)
-            if group is None:
-                return None
-            result += group[1]
-            axes = axes[len(group[0]) :]
-        sides.append(tuple(result))
+    rows, columns = (_regrouped(axes, groups) for axes in _essence(layout, old))
+    if rows is None or columns is None:
+        return None
     ones = tuple(axis for axis, size in enumerate(new) if size == 1)
-    if not sides[1] and ones and ones[-1] == len(new) - 1:
-        return Layout(_with(sides[0], ones[:-1]), ones[-1:])
-    return Layout(_with(sides[0], ones), sides[1])
+    if not columns and new[-1:] == (1,):
+        return Layout(_with(rows, ones[:-1]), ones[-1:])
+    return Layout(_with(rows, ones), columns)
 
 
-def _with(rows: tuple[int, ...], ones: tuple[int, ...]) -> tuple[int, ...]:
+def _regrouped(axes: Axes, groups: list[tuple[Axes, Axes]]) -> Axes | None:
+    """The new axes that hold what these old ones did, if they make up whole groups."""
+    result: Axes = ()
+    while axes:
+        group = next(((old, new) for old, new in groups if axes[: len(old)] == old), None)
+        if group is None:
+            return None
+        result, axes = result + group[1], axes[len(group[0]) :]
+    return result
+
+
+def _with(rows: Axes, ones: Axes) -> Axes:
+    """Add axes of size 1 to the rows: in their own places, unless the rows are permuted."""
     return tuple(sorted(rows + ones)) if list(rows) == sorted(rows) else ones + rows
 
 
-def matching_groups(old: Shape, new: Shape) -> list[tuple[tuple[int, ...], ...]] | None:
+def matching_groups(old: Shape, new: Shape) -> list[tuple[Axes, Axes]] | None:
     """Cut both shapes into the shortest runs of axes that hold the same elements."""
-    shapes = old, new
-    pending = [deque(a for a, size in enumerate(shape) if size != 1) for shape in shapes]
+    left, right = (deque(a for a, size in enumerate(shape) if size != 1) for shape in (old, new))
     groups = []
-    while all(pending):
-        runs = [[side.popleft()] for side in pending]
-        while True:
-            a, b = (
-                ir.product(s[axis] for axis in run) for s, run in zip(shapes, runs, strict=True)
-            )
-            if a == b:
-                break
+    while left and right:
+        olds, news = [left.popleft()], [right.popleft()]
+        while (a := ir.product(old[i] for i in olds)) != (b := ir.product(new[i] for i in news)):
             fixed = isinstance(a, int) and isinstance(b, int)
-            shorter = int(a > b if fixed else exact_quotient(b, a) is None)
-            if not pending[shorter]:
+            old_is_shorter = a < b if fixed else exact_quotient(b, a) is not None
+            run, pending = (olds, left) if old_is_shorter else (news, right)
+            if not pending:
                 return None
-            runs[shorter].append(pending[shorter].popleft())
-        groups.append(tuple(map(tuple, runs)))
-    return None if any(pending) else groups
+            run.append(pending.popleft())
+        groups.append((tuple(olds), tuple(news)))
+    return None if left or right else groups

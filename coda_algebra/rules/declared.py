@@ -52,9 +52,8 @@ class Declared(Rule):
             values = {x: value for x, value in found.items() if isinstance(x, Node)}
             if all(self._fits(self.domains[x.attrs[0]], value) for x, value in values.items()):
                 after, *variables = ir.resized([self.after, *values], sizes_of(found))
-                (result,) = ir.substitute(
-                    [after], dict(zip(variables, values.values(), strict=True))
-                )
+                operands = dict(zip(variables, values.values(), strict=True))
+                (result,) = ir.substitute([after], operands)
                 return self._if_proved(node, ir.reshape(result, node.shape))
         return None
 

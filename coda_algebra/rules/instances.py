@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,13 +11,13 @@ import sympy
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import viewed
+from coda_algebra.ir.steps import is_position_test, rearranged
 from coda_algebra.proofs import Domain, Verdict, signs
-from coda_algebra.proofs.definedness import infer_signs
+from coda_algebra.proofs.definedness import infer_signs, required_sign
+from coda_algebra.rules.matching import by_distance
 
 _ATTEMPTS = ((0, 12), (3, 12), (6, 48))
 """How far from the roots a shared value must be to be an unknown, and how far anything may be."""
-_ALLOWED = {"nonzero": signs.NONZERO, "nonnegative": signs.NONNEGATIVE, "positive": signs.POSITIVE}
 
 
 def prove_instance(
@@ -39,7 +40,7 @@ def prove_instance(
         return Verdict("unknown", verdict.reason)
     own = set(ir.topological([before], stop=cuts))
     added = [x for x in order if x not in own and x not in cuts and x not in defined]
-    risky = _new_partial_ops(added, own - cuts)
+    risky = _may_be_undefined(added, own - cuts)
     return replace(verdict, conditions=verdict.conditions if risky else ())
 
 
@@ -49,28 +50,24 @@ def _cuts(before: Node, after: Node) -> Iterator[set[Node]]:
         left, right = _nearby(before, radius), _nearby(after, radius)
         edge = {x for side in (left, right) for x, distance in side.items() if distance == radius}
         shared = {x for x in left.keys() & right.keys() if min(left[x], right[x]) >= least}
+        # A shift that only the rewrite brings in, behind a `detach`, may be any number.
         shifts = {x.inputs[0] for x in right.keys() - left.keys() if x.op == "detach"} - left.keys()
         cuts = {x for x in edge if x.inputs} | {x for x in shared if not _is_transparent(x)}
         yield cuts | shifts
-        if not least:  # open those that are made of another unknown, and tests of a position
-            used = cuts.intersection(ir.topological([before, after], stop=cuts))
-            parts = {x: _nearby(x, 2).keys() - {x} for x in cuts}
-            yield {x for x in cuts if used.isdisjoint(parts[x]) and not _tests_position(x)}
+        if least == 0:
+            yield _independent(cuts, before, after)
 
 
-def _tests_position(node: Node) -> bool:
-    return node.op == "eq" and viewed(node.inputs[0]).op == "iota"
+def _independent(cuts: set[Node], before: Node, after: Node) -> set[Node]:
+    """The cuts without those that are made of another one, and without tests of a position."""
+    used = cuts.intersection(ir.topological([before, after], stop=cuts))
+    apart = (x for x in cuts if used.isdisjoint(_nearby(x, 2).keys() - {x}))
+    return {x for x in apart if not is_position_test(x)}
 
 
 def _nearby(root: Node, radius: int) -> dict[Node, int]:
     """The nodes that the root reaches in at most `radius` steps, with their distances."""
-    distances, queue = {root: 0}, [root]
-    for node in queue:
-        for operand in node.inputs if distances[node] < radius else ():
-            if operand not in distances:
-                distances[operand] = distances[node] + 1
-                queue.append(operand)
-    return distances
+    return dict(itertools.takewhile(lambda pair: pair[1] <= radius, by_distance(root)))
 
 
 def _is_transparent(node: Node) -> bool:
@@ -112,9 +109,7 @@ def prove_statement(
     sides = [before, after]
     known: dict[str | Node, str | Domain] = {name: x for name, x in (domains or {}).items()}
     for node in (x for x in ir.topological([before]) if x.op == "gather"):
-        source, index = node.inputs
-        while index.op in ("reshape", "permute"):
-            index = index.inputs[0]
+        source, index = node.inputs[0], rearranged(node.inputs[1])
         if index.op == "input":
             known[index] = Domain(signs.NONNEGATIVE, source.shape[node.attrs[0]])
     detaches = gradients and any(node.op == "detach" for node in ir.topological(sides))
@@ -126,19 +121,16 @@ def _with_derivatives(result: Node, sides: Sequence[Node]) -> list[Node]:
     """A result, and its gradient for each float input of any of the `sides`."""
     floats = [x for x in ir.topological(sides) if x.op == "input" and x.dtype.is_floating_point]
     found = ir.gradients([result], [ir.input("cotangent", result.shape, result.dtype)], floats)
-    return [
-        result,
-        *(y or ir.full(x.shape, 0, x.dtype) for x, y in zip(floats, found, strict=True)),
-    ]
+    gradients = (y or ir.full(x.shape, 0, x.dtype) for x, y in zip(floats, found, strict=True))
+    return [result, *gradients]
 
 
-def _new_partial_ops(added: Sequence[Node], replaced: Collection[Node]) -> list[Node]:
-    """The divisions, roots and logs that a rewrite adds, and that might be undefined."""
+def _may_be_undefined(added: Sequence[Node], replaced: Collection[Node]) -> bool:
+    """Whether a rewrite adds a division, a root or a log whose operand may be out of its domain."""
     moved = {(node.op, node.attrs) for node in replaced}
-    risky = []
-    for node in added:
-        domain = ir.PRIMITIVES[node.op].domain(node)
-        if domain and (node.op, node.attrs) not in moved:
+    for node in (x for x in added if (x.op, x.attrs) not in moved):
+        if (required := required_sign(node)) != signs.ANY:
             sign = infer_signs(ir.topological(node.inputs), {})[node.inputs[0]]
-            risky += [node] * (not sign <= _ALLOWED[domain])
-    return risky
+            if not sign <= required:
+                return True
+    return False

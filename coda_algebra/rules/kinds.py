@@ -58,8 +58,9 @@ class Rule:
 
     def __str__(self) -> str:
         lines = [f"  {ir.formula(a)} = {ir.formula(b)}" for a, b in self.statements]
-        condition = ["  not in float16, whose range is too small"] * self.needs_range
-        return "\n".join([f"{self.name}: {self.effect}", *lines, *condition])
+        if self.needs_range:
+            lines.append("  not in float16, whose range is too small")
+        return "\n".join([f"{self.name}: {self.effect}", *lines])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,11 +114,13 @@ class Law(Rule):
 
     @functools.cached_property
     def statements(self) -> Sequence[tuple[Node, Node]]:  # type: ignore[override]
-        calls = [case if isinstance(case, tuple) else (case,) for case in self.cases()]
-        pairs = [(call[0], self.rewrite(*call)) for call in calls]
-        if any(after is None for _, after in pairs):
-            raise ValueError(f"the rule {self.name!r} does not apply to one of its own cases")
-        return pairs  # type: ignore[return-value]
+        pairs = []
+        for case in self.cases():
+            before, *arguments = case if isinstance(case, tuple) else (case,)
+            if (after := self.rewrite(before, *arguments)) is None:
+                raise ValueError(f"the rule {self.name!r} does not apply to one of its own cases")
+            pairs.append((before, after))
+        return pairs
 
     def __call__(self, node: Node, *arguments: Any) -> Rewrite | None:
         return self._if_proved(node, self.rewrite(node, *arguments))

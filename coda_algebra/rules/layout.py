@@ -37,9 +37,11 @@ def slice_through_map(node: Node) -> Node | None:
         return None
     (source,), (_, start, stop, _) = node.inputs, node.attrs
     if ir.is_elementwise(source.op):
-        whole = [x.rank and x.shape[1] != 1 for x in source.inputs]
-        parts = zip(source.inputs, whole, strict=True)
-        return ir.rebuild(source, [ir.slice(x, 1, start, stop) if cut else x for x, cut in parts])
+
+        def cut(x: Node) -> Node:
+            return ir.slice(x, 1, start, stop) if x.rank and x.shape[1] != 1 else x
+
+        return ir.rebuild(source, [cut(x) for x in source.inputs])
     if source.op == "reshape" and source.inputs[0].rank == 2:
         flat, inner = source.inputs[0], ir.product(source.shape[2:])
         if flat.shape[0] == source.shape[0]:
@@ -77,7 +79,9 @@ def rows_through_op(node: Node) -> Node | None:
         return None
 
     def selected(x: Node) -> Node:
-        for view in reversed(views) if x.shape[:1] == source.shape[:1] else ():
+        if x.shape[:1] != source.shape[:1]:
+            return x
+        for view in reversed(views):
             shape = (*view.shape[:-1], x.shape[-1])
             x = ir.reshape(x, shape) if view.op == "reshape" else ir.slice(x, *view.attrs)
         return x

@@ -41,13 +41,23 @@ def row_sum(x: Node) -> Node:
     return ir.sum(x, range(1, x.rank))
 
 
+def by_distance(root: Node) -> Iterator[tuple[Node, int]]:
+    """Yield the root and what it is computed from, nearest first, each with its distance."""
+    queue, seen = [(root, 0)], {root}
+    for node, distance in queue:
+        yield node, distance
+        for operand in node.inputs:
+            if operand not in seen:
+                seen.add(operand)
+                queue.append((operand, distance + 1))
+
+
 def matches(pattern: Node, node: Node, bindings: Bindings, fit: Fit) -> Iterator[Bindings]:
     """Yield every way to extend `bindings` so that the pattern becomes the node."""
     is_variable = pattern.op == "input"
-    is_view = pattern.op in ("reshape", "permute") and pattern.inputs[0].op == "input"
-    if not (
-        is_variable or is_view or (pattern.op, len(pattern.inputs)) == (node.op, len(node.inputs))
-    ):
+    is_view = _is_view_of_variable(pattern)
+    same_op = (pattern.op, len(pattern.inputs)) == (node.op, len(node.inputs))
+    if not (is_variable or is_view or same_op):
         return
     fitted = fit(pattern, node, bindings)
     if fitted is None:
@@ -62,6 +72,10 @@ def matches(pattern: Node, node: Node, bindings: Bindings, fit: Fit) -> Iterator
         yield from _all_match(pattern.inputs, node.inputs, fitted, fit)
         if node.op in _COMMUTATIVE:
             yield from _all_match(pattern.inputs, node.inputs[::-1], fitted, fit)
+
+
+def _is_view_of_variable(pattern: Node) -> bool:
+    return pattern.op in ("reshape", "permute") and pattern.inputs[0].op == "input"
 
 
 def _undone(view: Node, node: Node, bindings: Bindings) -> Node | None:
@@ -109,9 +123,7 @@ def exactly(pattern: Node, node: Node, bindings: Bindings) -> Bindings | None:
     fitted = _unified(zip(pattern.shape, node.shape, strict=False), bindings)
     if fitted is None or pattern.rank != node.rank:
         return None
-    if pattern.op == "input" or (
-        pattern.op in ("reshape", "permute") and not pattern.inputs[0].inputs
-    ):
+    if pattern.op == "input" or _is_view_of_variable(pattern):
         return fitted
     if len(pattern.attrs) != len(node.attrs):
         return None

@@ -69,7 +69,8 @@ def row_form(node: Node, layout: Layout, source: Layout | None = None) -> Node |
     """
     shape, position = node.shape, {axis: 1 + i for i, axis in enumerate(layout.columns)}
     target = (ir.product(shape[a] for a in layout.rows), *(shape[a] for a in layout.columns))
-    target += (1,) * (len(target) == 1)
+    if not layout.columns:
+        target += (1,)
     if source is not None:
         x = node.inputs[0]
         return from_rows(ir.reshape(to_rows(x, source, x.shape), target), layout, shape)
@@ -79,10 +80,11 @@ def row_form(node: Node, layout: Layout, source: Layout | None = None) -> Node |
         if axes & tokens and not tokens <= axes:
             return None
         reduced, rows = {position.get(axis, 0) for axis in axes}, to_rows(x, layout, x.shape)
-        first = {"first": True} if "first" in node.attrs else {}
-        return from_rows(getattr(ir, node.op)(rows, reduced, **first), layout, shape)
+        if node.op == "sum":
+            return from_rows(ir.sum(rows, reduced), layout, shape)
+        return from_rows(ir.max(rows, reduced, first="first" in node.attrs), layout, shape)
     axis = position.get(node.attrs[0], 0) if node.op in ("cat", "slice", "gather") else -1
-    if not axis:
+    if axis == 0:
         return None  # it mixes rows
     operands = [to_rows(x, layout, shape) for x in node.inputs]
     if ir.is_elementwise(node.op):

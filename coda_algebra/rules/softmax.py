@@ -13,9 +13,12 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.composites import sign
+from coda_algebra.ir.steps import is_position_test
 from coda_algebra.rules.kinds import Identity, law, variable
 from coda_algebra.rules.matching import row_sum, width
 from coda_algebra.rules.reductions import steady_logsumexp
+
+_TINY = 1e-30  # keeps a division defined where the label's element is 0
 
 ESTIMATED_SHIFT = Identity(
     name="estimated shift",
@@ -40,7 +43,7 @@ def _product(*nodes: Node) -> Node:
 
 def _selects_label(node: Node) -> bool:
     """Whether the node is a value per row in the column of the row's label, and zero elsewhere."""
-    if node.op != "where" or node.rank != 2 or node.inputs[0].op != "eq":
+    if node.op != "where" or node.rank != 2 or not is_position_test(node.inputs[0]):
         return False
     hit, value, _ = node.inputs
     positions, label = hit.inputs
@@ -63,7 +66,10 @@ def scale_of_gradient(node: Node, total: Node, apart: Node | None) -> Node | Non
     `node` is a product, and `total` the sum of the exponentials. The factor `apart` stays apart.
     """
     (exponentials,), rest = total.inputs, _factors(node)
-    outside = [rest.pop(rest.index(apart))] if apart in rest else []
+    outside = []
+    if apart is not None and apart in rest:
+        rest.remove(apart)
+        outside.append(apart)
     for gradient in (x for x in rest if x.op == "add"):
         for label, softmax in (gradient.inputs, gradient.inputs[::-1]):
             if _selects_label(label) and softmax is (-label.inputs[1] * total**-1) * exponentials:
@@ -98,5 +104,5 @@ def exact_label(node: Node) -> Node | None:
         return None
     hit, value, others = node.inputs
     stored = ir.detach(value)
-    error = (value - stored) * sign(stored) / (ir.abs(stored) + 1e-30)
+    error = (value - stored) * sign(stored) / (ir.abs(stored) + _TINY)
     return (1 + error) * ir.where(hit, stored, others)
