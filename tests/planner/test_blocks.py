@@ -149,6 +149,19 @@ def test_what_the_papers_layer_saves():
     assert widths(0) == [144] * 7 + [200] * 3
 
 
+def test_a_gain_moves_into_a_large_weight_gradient_and_its_product_is_not_saved():
+    def function(a, x, wo, g, w):
+        h = x + F.linear(a, wo)
+        return h, F.silu(F.linear(F.rms_norm(h, g.shape, g, 1e-6), w))
+
+    block = Block(function, dict(a="M H", x="M H", wo="H H; weight", g="H; gain", w="F H; weight"))
+    large, small = (planned(block, torch.bfloat16, H=1024, F=width) for width in (4096, 128))
+    assert ["h_scaled" in map(s.names.get, s.saved) for s in (large, small)] == [False, True]
+    assert Plan((large,)).verify()
+    tensors = block.tensors(torch.bfloat16, H=1024, F=4096)
+    assert all(ours <= eager for ours, eager in errors(block, large, tensors))
+
+
 def test_frozen_weights_cost_no_gemm():
     region = BLOCKS["llama"].region()
     gains = tuple(x.attrs[0] in ("g1", "g2") for x in region.graph.inputs)
