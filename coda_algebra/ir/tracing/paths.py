@@ -123,7 +123,6 @@ def _is_importing(frame: FrameType | None, outer: set[FrameType]) -> bool:
 def _follower(frame: FrameType, path: Path, on_stand_ins: bool) -> Callable[..., Any]:
     """The trace function for one frame."""
     code, last, line = frame.f_code, frame.f_lasti, frame.f_lineno
-    frame.f_trace_lines, frame.f_trace_opcodes = False, True
     questions = _questions(code) if on_stand_ins else {}
 
     def on_event(frame: FrameType, event: str, argument: Any) -> Any:
@@ -135,6 +134,8 @@ def _follower(frame: FrameType, path: Path, on_stand_ins: bool) -> Callable[...,
                 _refuse_if_revealing(frame, questions[last])
         return on_event
 
+    frame.f_trace = on_event  # first, or Python 3.13 reports no instructions on a first call
+    frame.f_trace_lines, frame.f_trace_opcodes = False, True
     return on_event
 
 
