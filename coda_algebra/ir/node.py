@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -127,6 +128,16 @@ def _from_rows(rows: list[tuple[Any, ...]]) -> Node:
     for op, inputs, attrs, shape, dtype in rows:
         nodes.append(Node(op, tuple(nodes[i] for i in inputs), attrs, shape, dtype))
     return nodes[-1]
+
+
+@dataclass(frozen=True)
+class Where:
+    """The nodes that pass a test, as a container at which a walk can stop."""
+
+    test: Callable[[Any], bool]
+
+    def __contains__(self, node: object) -> bool:
+        return self.test(node)
 
 
 def topological(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from coda_algebra.ir import Node, topological
+from coda_algebra.ir import Node, Where, topological
 
 LEAVES = ("load", "index", "product")  # their attrs are (source, first column, period)
 
@@ -109,12 +109,7 @@ def spread(x: Node, size: int) -> Node:
 
 def _wide(root: Node) -> list[Node]:
     """The nodes that differ from column to column, down to the leaves."""
-
-    class Uniform:
-        def __contains__(self, node: object) -> bool:
-            return isinstance(node, Node) and _uniform(node)
-
-    return [node for node in topological([root], stop=Uniform()) if not _uniform(node)]
+    return [node for node in topological([root], stop=Where(_uniform)) if not _uniform(node)]
 
 
 def repeat(x: Node, times: int) -> Node:

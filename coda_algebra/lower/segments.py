@@ -21,6 +21,7 @@ from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Flattener, count, storage
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
+_TOTALS = ir.Where(lambda node: node.op == "total")
 
 
 class Partials(NamedTuple):
@@ -161,13 +162,8 @@ def _sinks(targets: Sequence[Target]) -> list[Sink]:
             raise Refused("its outputs overlap in too many ways")
 
 
-class _Totals:
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and node.op == "total"
-
-
 def _level(value: Node) -> int:
-    below = [n for n in ir.topological([value], stop=_Totals()) if n.op == "total"]
+    below = [n for n in ir.topological([value], stop=_TOTALS) if n.op == "total"]
     return max((1 + _level(total.inputs[0]) for total in below), default=0)
 
 
@@ -203,7 +199,7 @@ def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
 
 
 def _group(sinks: list[Sink], domain: str) -> Group:
-    nodes = ir.topological([sink.value for sink in sinks], stop=_Totals())
+    nodes = ir.topological([sink.value for sink in sinks], stop=_TOTALS)
     level, wide = max(_level(sink.value) for sink in sinks), [n for n in nodes if width(n) > 1]
     base = next((width(n) for n in nodes if n.op == "product"), max(map(width, nodes)))
     if domain == "columns":

@@ -11,7 +11,6 @@ from coda_algebra.ir import Node
 from coda_algebra.ir.build import make
 from coda_algebra.ir.steps import VIEWS, Kind, Step, is_row_statistic
 from coda_algebra.planner import reasons
-from coda_algebra.planner.dependence import Where
 from coda_algebra.planner.joint import Joint
 from coda_algebra.planner.locality import pieces
 from coda_algebra.planner.placement import Placement, Record, Slot, Target
@@ -109,7 +108,7 @@ class _StepBuilder:
         self.typed: dict[Node, Node] = {}
         self.loaded: set[Node] = set()
         roots = [target.node for target in traffic.writes]
-        ends = Where(lambda x: x in slot.accumulators or self._source(x) is not None)
+        ends = ir.Where(lambda x: x in slot.accumulators or self._source(x) is not None)
         # Whoever reads a stored tile with its maximum must find that the two agree.
         maxima = [node for node in roots if node.op == "max" and is_row_statistic(node)]
         compared = set(ir.topological(maxima, stop=ends))

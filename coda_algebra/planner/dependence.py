@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
@@ -38,19 +37,9 @@ def has_many_tokens(nodes: Iterable[Node]) -> bool:
     return any(node.shape[0] != 1 for node in products)
 
 
-@dataclass(frozen=True)
-class Where:
-    """The nodes that pass a test, as a container at which a walk can stop."""
-
-    test: Callable[[Any], bool]
-
-    def __contains__(self, node: object) -> bool:
-        return self.test(node)
-
-
 def since_last_gemms(node: Node) -> list[Node]:
     """What a value is computed from, back to the nearest GEMMs and including them."""
-    return ir.topological([node], stop=Where(lambda x: x.op == "matmul"))
+    return ir.topological([node], stop=ir.Where(lambda x: x.op == "matmul"))
 
 
 def descendants(sources: Collection[Node], nodes: Iterable[Node]) -> set[Node]:

@@ -12,7 +12,6 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.steps import is_over_rows
-from coda_algebra.planner.dependence import Where
 from coda_algebra.planner.locality import pieces
 from coda_algebra.planner.roles import STATISTICS, Needs, Role, Roles, in_rows
 from coda_algebra.rules.matching import is_row_vector, width
@@ -278,7 +277,7 @@ class Placement:
             read = roles.role[x] is not Role.LOCAL or x in roles.kept
             return x in self.home or (read and x not in own)
 
-        homeless = (x for x in ir.topological(own, stop=Where(ends)) if x not in self.home)
+        homeless = (x for x in ir.topological(own, stop=ir.Where(ends)) if x not in self.home)
         return [x for x in homeless if roles.storable(x) and x.shape[0] == slot.rows]
 
     def _gather(self, work: Work, rows: Size) -> list[Target]:
