@@ -50,7 +50,9 @@ def _split(node: fx.Node, program: Program) -> None:
     shape = shape_of(x)
     with program.graph.inserting_before(node), x.fake_mode:
         sizes = [program.symbols.argument(size) for size in shape]
-        mask = program.graph.call_function(dropout_mask, (sizes, x.dtype, x.device, p))
+        arguments = sizes, x.dtype, x.device, p
+        # A node that is named after its function counts as a temporary, which plans only number.
+        mask = program.graph.create_node("call_function", dropout_mask, arguments, name="keep_mask")
         program.add(mask, node, torch.empty_like(x, dtype=torch.bool), _DRAW)
     value, keep = ir.input("#0", shape, x.dtype), ir.input("#1", shape, torch.bool)
     node.target, node.args, node.kwargs = apply_dropout, (source, mask, p), {}

@@ -29,6 +29,7 @@ def test_dropout_draws_eagers_masks():
     plan = ca.plan(zoo.PlainGPT(dropout=0.25), **zoo.batch())
     assert "dropout_mask" in left_to_torch(plan)
     assert "dropout" not in left_to_torch(plan)
+    assert "keep_mask" in plan.describe()
 
 
 @pytest.mark.gpu
