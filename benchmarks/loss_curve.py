@@ -67,12 +67,17 @@ def train(model: Any, data: torch.Tensor, autocast: bool = True) -> list[float]:
     return torch.stack(losses).tolist()
 
 
-def distances(losses: dict[str, list[float]]) -> dict[str, list[float]]:
+def distances(losses: dict[str, list[float]], origin: str = "eager") -> dict[str, list[float]]:
     return {
-        name: [abs(a - b) for a, b in zip(curve, losses["eager"], strict=True)]
+        name: [abs(a - b) for a, b in zip(curve, losses[origin], strict=True)]
         for name, curve in losses.items()
-        if name != "eager"
+        if name != origin
     }
+
+
+def mean_distances(runs: list[dict[str, list[float]]], origin: str) -> dict[str, list[float]]:
+    gaps = [distances(losses, origin) for losses in runs]
+    return {name: [round(statistics.fmean(gap[name]), 6) for gap in gaps] for name in gaps[0]}
 
 
 @functools.cache
@@ -96,12 +101,11 @@ def curves(steps: int, seed: int) -> dict[str, list[float]]:
 def measure(steps: int, seeds: int) -> dict[str, Any]:
     with multiprocessing.get_context("spawn").Pool(min(seeds, PROCESSES)) as pool:
         runs = pool.map(functools.partial(curves, steps), range(seeds), chunksize=1)
-    gaps = [distances(losses) for losses in runs]
-    means = {name: [round(statistics.fmean(gap[name]), 6) for gap in gaps] for name in gaps[0]}
     summary = {
         "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU",
         "torch": torch.__version__,
-        "mean distance from eager, by seed": means,
+        "mean distance from eager, by seed": mean_distances(runs, "eager"),
+        "mean distance from float32, by seed": mean_distances(runs, FLOAT32),
     }
     print(json.dumps(summary))
     return summary | {"losses": runs[0]}

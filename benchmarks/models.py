@@ -115,9 +115,9 @@ def _job(work, name, contender, folder, results, *shared):
     results.put((name, contender, work(name, contender, *shared)))
 
 
-def _side_by_side(work, contenders, folder):
+def _side_by_side(work, names, contenders, folder):
     spawn = multiprocessing.get_context("spawn")
-    jobs = [(name, contender) for name in MODELS for contender in contenders]
+    jobs = [(name, contender) for name in names for contender in contenders]
     results, shared = spawn.SimpleQueue(), (spawn.Barrier(len(jobs)), spawn.Lock())
     processes = [
         spawn.Process(target=_job, args=(work, *job, folder, results, *shared)) for job in jobs
@@ -134,8 +134,8 @@ def measure(caches=None):
     """Yield one row for each model."""
     rows = {name: defaultdict(dict, work=name) for name in MODELS}
     with contextlib.nullcontext(caches) if caches else tempfile.TemporaryDirectory() as folder:
-        for work, contenders in (_cold, CONTENDERS), (_warm, COMPILERS):
-            for name, contender, figures in _side_by_side(work, contenders, str(folder)):
+        for phase in (_cold, MODELS, CONTENDERS), *((_warm, [name], COMPILERS) for name in MODELS):
+            for name, contender, figures in _side_by_side(*phase, str(folder)):
                 for key, figure in figures.items():
                     rows[name][key][contender] = figure
     for row in rows.values():
