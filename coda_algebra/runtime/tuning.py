@@ -31,7 +31,7 @@ from coda_algebra.runtime.timing import race, sustained
 
 MAX_CANDIDATES = 32
 _ROUNDS, _WINDOW_MS = 3, 80.0
-_MARGIN = 0.98  # a kernel's smaller gain over the cost model's choice is noise
+_MARGIN, _STEP_MARGIN = 0.98, 0.99  # a smaller gain, for a kernel and for a step, is noise
 _TOLERANCE = 0.02  # tilings differ only in the order of sums, which moves a few roundings
 
 candidates = contextvars.ContextVar("tilings to try for each GEMM", default=0)
@@ -99,7 +99,7 @@ def _pays(
     if not any(ranks.values()) or not _agree(*map(run, modules.values())):
         return False
     times = race({name: functools.partial(run, x) for name, x in modules.items()}, 10, 100)
-    return times["tuned"] < times["default"]
+    return times["tuned"] < _STEP_MARGIN * times["default"]
 
 
 def _measure(
