@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from models import zoo
-from models.parity import assert_matches, fused, left_to_torch, steps
+from models.parity import assert_matches, assert_same, fused, left_to_torch, results, steps
 
 import coda_algebra as ca
 
@@ -93,4 +94,13 @@ def test_real_weights_on_real_text(name):
         pytest.skip(f"{name} cannot be downloaded")
     text = "Beautiful is better than ugly. Explicit is better than implicit. Readability counts."
     ids = tokenizer(text, return_tensors="pt").input_ids
-    assert_matches(model, input_ids=ids, labels=ids, pick=zoo.loss_and_logits, tolerance=2e-3)
+    batch = {"input_ids": ids, "labels": ids}
+    with fused():
+        got = results(ca.compile(model), (), batch, zoo.loss_and_logits)
+    # Eager's float32 loss puts errors of 2e-3 in GPT-2's gradients, so the reference is float64.
+    model.zero_grad()
+    model.double().loss_function = lambda logits, labels, **_: F.cross_entropy(
+        logits[0, :-1], labels[0, 1:]
+    )
+    exact = results(model, (), batch, zoo.loss_and_logits)
+    assert_same({name: x.double() for name, x in got.items()}, exact, tolerance=5e-4)
