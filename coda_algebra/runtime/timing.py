@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -20,11 +20,26 @@ def race(
     for function in functions.values():
         function()
     calls = {name: _calls(budget_ms, timed(f, 1)) for name, f in functions.items()}
-    times, names = defaultdict(list), list(functions)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(timed(functions[name], calls[name]))
-    return {name: statistics.median(times[name]) for name in names}
+    times = defaultdict(list)
+    for name in _turns(list(functions), rounds):
+        times[name].append(timed(functions[name], calls[name]))
+    return {name: statistics.median(times[name]) for name in functions}
+
+
+def _turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Each name once a round. Next is the one that has least often followed the last.
+
+    A GPU at its power limit runs faster just after light work, so the one before matters.
+    """
+    followed: dict[str, Counter[str]] = defaultdict(Counter)
+    last = names[-1]
+    for _ in range(rounds):
+        waiting = list(names)
+        while waiting:
+            name = min(waiting, key=followed[last].__getitem__)
+            waiting.remove(name)
+            followed[last][name] += 1
+            yield (last := name)
 
 
 def sustained(function: Work, budget_ms: float) -> float:
