@@ -19,6 +19,7 @@ import torch
 from coda_algebra.ir import Node, Where, topological
 
 LEAVES = ("load", "index", "product")  # their attrs are (source, first column, period)
+_MAX_PIECES = 256  # each round of a butterfly doubles them
 
 
 class Refused(Exception):
@@ -207,5 +208,7 @@ def pieces(x: Node, edges: Mapping[Any, set[int]]) -> list[tuple[int, Node]]:
                 own = {(offset + cut * width(part)) / width(node) for cut in (Fraction(0), *own)}
             found |= own
             offset += width(part)
+        if len(found) > _MAX_PIECES:
+            raise Refused(f"its columns fall into more than {_MAX_PIECES} pieces")
     marks = sorted({Fraction(0), Fraction(1), *cuts.get(x, ())})
     return [(_whole(a * width(x)), window(x, a, b)) for a, b in itertools.pairwise(marks)]

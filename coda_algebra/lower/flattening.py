@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -232,9 +233,12 @@ class Flattener:
         return parts[0]
 
 
+@functools.lru_cache(maxsize=4096)
 def _chain(a: Node, b: Node) -> Node | None:
     """The sum of two products is one longer product, even with another term between them."""
     if a.op == b.op == "product" and a.attrs[1] == b.attrs[1] and a.shape == b.shape:
+        if not set(a.attrs[0]).isdisjoint(b.attrs[0]):  # it would be multiplied twice
+            return None
         return Node("product", (), (a.attrs[0] + b.attrs[0], *a.attrs[1:]), a.shape, a.dtype)
     for total, term in ((a, b), (b, a)):
         if total.op == "add" and term.op == "product":

@@ -163,8 +163,11 @@ def _sinks(targets: Sequence[Target]) -> list[Sink]:
 
 
 def _level(value: Node) -> int:
-    below = [n for n in ir.topological([value], stop=_TOTALS) if n.op == "total"]
-    return max((1 + _level(total.inputs[0]) for total in below), default=0)
+    """The longest chain of row reductions that the value waits for."""
+    levels: dict[Node, int] = {}
+    for node in ir.topological([value]):
+        levels[node] = max((levels[x] for x in node.inputs), default=0) + (node.op == "total")
+    return levels[value]
 
 
 def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
