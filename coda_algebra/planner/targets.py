@@ -57,13 +57,15 @@ def pieces_of_joins(
     readers = _readers(placement, accumulators)
     pieces: dict[Target, tuple[Target, int]] = {}
     for whole in targets:
-        if not is_join(whole.node) or whole not in readers:
+        if not is_join(whole.node) or whole.node.rank != 2 or whole not in readers:
             continue
-        start = 0
+        roles, start = placement.roles, 0
+        copied = set(map(roles.base, roles.needs[whole.node].far))  # the join reads these
         for part in whole.node.inputs:
             piece = Target(part.inputs[0] if part.op == "reshape" else part, whole.dtype)
             in_time = placement.after[whole.node].isdisjoint(readers.get(piece, ()))
-            if piece in readers and piece in targets and in_time:
+            fits = piece.node.shape[:1] == part.shape[:1] and piece.node not in copied
+            if piece in readers and piece in targets and in_time and fits:
                 pieces.setdefault(piece, (whole, start))
             start += part.shape[1]
     wholes = {whole for whole, _ in pieces.values()}

@@ -194,8 +194,9 @@ def _groupings(accumulator: Node, nodes: Sequence[Node]) -> list[tuple[Size, ...
 def _of_output(walk: Footprints, label: str, node: Node) -> Locality:
     rank = walk.accumulator.rank
     if node.rank > rank and node.shape[: rank - 1] == walk.accumulator.shape[:-1]:
+        is_active = node in walk.active
         node = ir.reshape(node, (*node.shape[: rank - 1], ir.product(node.shape[rank - 1 :])))
-        walk.active = {*walk.active, node}
+        walk.active = {*walk.active, node} if is_active else walk.active
 
     def judged(index: Index) -> Steps:
         footprint = yield node, index

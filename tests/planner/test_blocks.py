@@ -239,3 +239,28 @@ def test_a_maximum_over_tokens_is_not_rounded_apart_from_its_operand():
     x, w = block.tensors(torch.bfloat16)
     runner(planned(block, torch.bfloat16))(x, w)[0].backward()
     assert x.grad.isfinite().all() and x.grad.any(-1).sum() == 1
+
+
+def wide_heads(x, w, v):
+    """Its gradients are joined within heads too wide for a tile, and then joined with another."""
+    a, b = F.linear(x, w).unflatten(-1, (2, -1)).split([160, 128], -1)
+    return a.sin(), b.cos(), F.linear(x, v).sin()
+
+
+def stacked_copies(x, w, v):
+    y = F.linear(x, w)
+    return torch.stack([y, y], -2).view(-1, 4, 288) @ w[:288], y.matmul(w), F.linear(x, v)
+
+
+@pytest.mark.parametrize("function", [wide_heads, stacked_copies])
+def test_joins_of_gemm_operands(function):
+    block = Block(function, {"x": "M 64", "w": "576 64; weight", "v": "64 64; weight"})
+    schedule = planned(block)
+    assert_like_eager(block, schedule)
+    assert Plan((schedule,)).verify()
+
+
+def test_a_gemm_stacked_with_an_input_is_proved():
+    specs = {"x": "M 512", "w": "512 512; weight"}
+    block = Block(lambda x, w: torch.stack([x @ w, x]).mean(0), specs)
+    assert Plan((planned(block),)).verify()
