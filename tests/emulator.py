@@ -61,6 +61,7 @@ _SAME = [
 ]
 _RENAMED = {"at_most": "le", "equal": "eq", "differs": "ne", "both": "logical_and",
             "either": "logical_or", "negation": "logical_not", "power": "pow"}  # fmt: skip
+_HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
 VOCABULARY = {
     name: _lifted(getattr(torch, _RENAMED.get(name, name))) for name in [*_SAME, *_RENAMED]
 }
@@ -68,7 +69,7 @@ VOCABULARY |= {
     "inf": math.inf,
     "real": _lifted(torch.Tensor.float),
     "integer": _lifted(torch.Tensor.long),
-    "rounded": lambda x, dtype: x.to({"bf16": torch.bfloat16, "f16": torch.float16}[dtype]).float(),
+    "rounded": lambda x, dtype: torch.as_tensor(x).to(_HALVES[dtype]).float(),
     "pick": lambda x, start, stop, of: _groups(x, of)[..., start:stop].flatten(1),
     "join": _join,
     "put": lambda column, x: torch.cat(torch.broadcast_tensors(column, torch.as_tensor(x)), 1),

@@ -109,11 +109,10 @@ class _StepBuilder:
         self.loaded: set[Node] = set()
         roots = [target.node for target in traffic.writes]
         ends = ir.Where(lambda x: x in slot.accumulators or self._source(x) is not None)
-        # Whoever reads a stored tile with its maximum must find that the two agree.
+        # A later step must find that a tile agrees with its maximum, so both start from the same
+        # values: rounded where that step reads them, and exact where it computes them again.
         maxima = [node for node in roots if node.op == "max" and is_row_statistic(node)]
-        compared = set(ir.topological(maxima, stop=ends))
-        if not slot.accumulators:
-            compared &= self.roles.exact
+        compared = set(ir.topological(maxima, stop=ends)).intersection(traffic.cut)
         tiles = {x.node: x for x in traffic.writes if x.dtype not in (None, self.roles.working)}
         for node in ir.topological(roots, stop=ends):
             self.typed[node] = self._value(node)

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import is_over_rows, viewed
+from coda_algebra.ir.steps import guarded, is_over_rows, viewed
 from coda_algebra.lower.tiling import filled
 from coda_algebra.planner.dependence import since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
@@ -24,13 +24,21 @@ def tidy(program: Derivation, count: int, early: int) -> Derivation:
     """
     program = program.sweep(lambda _, rebuilt: layout.value_of_detach(rebuilt))
     program = program.sweep(lambda _, rebuilt: row_shift.CANCELLATION(rebuilt))
-    program = program.exhaust(lambda _: broadcasts_last)
+    program = program.exhaust(lambda _: broadcasts_last).sweep(_shifts_first)
     program = program.sweep(_transfers(program, count))
     program = program.exhaust(lambda current: _weight_layouts(current, count))
     program = program.exhaust(lambda current: slices_first(current, through_gemms=True))
     program = program.exhaust(chains).exhaust(lambda current: _joined_sums(current, count))
     program = program.sweep(_stacked_gradients(program, count))
     return program.sweep(_gains_last(program, count + early))
+
+
+def _shifts_first(node: Node, rebuilt: Node) -> Rewrite | None:
+    def is_logsumexp(x: Node, m: Node, t: Node) -> bool:
+        return t.op == "log" and (m.op == "max" or guarded(m) is not None)
+
+    rules = reductions.SHIFT_CANCELS_FIRST, reductions.SHIFT_CANCELS_FIRST_IN_LOSS
+    return next(filter(None, (rule(rebuilt, is_logsumexp) for rule in rules)), None)
 
 
 def _forward(program: Derivation, count: int) -> set[Node]:

@@ -21,7 +21,7 @@ from coda_algebra.ir.steps import (
 from coda_algebra.planner import estimates
 from coda_algebra.planner.dependence import has_many_tokens
 from coda_algebra.planner.derivation import Derivation, widest
-from coda_algebra.planner.locality import why_nonlocal
+from coda_algebra.planner.locality import is_join, why_nonlocal
 from coda_algebra.proofs.footprints import MAX_GROUP
 from coda_algebra.rules.matching import is_row_vector, width
 from coda_algebra.rules.row_form import is_constant
@@ -150,6 +150,8 @@ class Roles:
                 self.generated.add(node)
             if self._is_per_group(node):
                 self._per_group.add(node)
+            if node in self.exact and (is_join(node) or node in self._per_group):
+                self.kept.add(node)  # the step that takes its maximum may be unable to store it
             if self._is_regrouped(node):
                 self._regrouped.add(node)
             self.needs[node] = self._needs(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -26,6 +26,7 @@ class Traffic:
     operands: dict[Target, Record] = field(default_factory=dict)
     maxima: list[Record] = field(default_factory=list)  # that its sums of exponentials merge by
     writes: list[Target] = field(default_factory=list)
+    cut: Collection[Node] = ()  # the tiles that it writes for later slots to recompute from
 
 
 def choose_storage(
@@ -75,7 +76,7 @@ class _Chooser:
             top = running_max(target.node) if target.dtype is None else None
             if top is not None and Target(top, None) not in writes:
                 writes.append(Target(top, None))
-        self.traffic[index].writes = writes
+        self.traffic[index].writes, self.traffic[index].cut = writes, cut.keys()
         for target in writes:
             self._compute(index, target)
 
@@ -149,7 +150,10 @@ class _Chooser:
         placement = self.placement
         as_view = self.slots[index].work == "torch" or self.roles.role[node] is Role.VIEW
         base = self.roles.base(node) if as_view else node
-        record = placement.find(base, index) or placement.partials(base)
+        # A maximum that is returned in 16 bits no longer agrees with its tiles.
+        is_maximum = base.op == "max" and self.roles.role[base] is Role.ROW_STATISTIC
+        dtype = self.roles.precision[base] if is_maximum and base not in placement.merged else None
+        record = placement.find(base, index, dtype) or placement.partials(base)
         self._read(index, base, record)
         if record and record.target.dtype is None and (top := running_max(base)):
             self.traffic[index].maxima.append(self._use(placement.partials(top)))

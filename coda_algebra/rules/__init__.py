@@ -25,6 +25,8 @@ ROUTINE = frozenset(
         row_scale.SCALE_OF_SUM,
         row_shift.CANCELLATION,
         reductions.rows_after_columns,
+        reductions.SHIFT_CANCELS_FIRST,
+        reductions.SHIFT_CANCELS_FIRST_IN_LOSS,
     ]
 )
 """Rules so common that a printed plan does not list them."""

@@ -93,6 +93,20 @@ STEADY_LOG_SOFTMAX = Identity(
     shapes=STEADY_LOGSUMEXP.shapes,
 )
 
+SHIFT_CANCELS_FIRST = Identity(
+    name="shift first, in a log-softmax",
+    effect="a huge maximum, as in a masked row, cancels before it can absorb the log of the sum",
+    before=lambda x, m, t: x - (m + t),
+    after=lambda x, m, t: (x - m) - t,
+)
+
+SHIFT_CANCELS_FIRST_IN_LOSS = Identity(
+    name="shift first, in a cross-entropy",
+    effect=SHIFT_CANCELS_FIRST.effect,
+    before=lambda x, m, t: (m + t) - x,
+    after=lambda x, m, t: t + (m - x),
+)
+
 JOINED_SUMS = Identity(
     name="joined sums",
     effect="two sums over the same tiles share their partials",

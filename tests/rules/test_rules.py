@@ -33,6 +33,8 @@ TWINS = {
     reductions.JOINED_SUMS: lambda x, y: row_sum(x + y) / 2,
     reductions.STEADY_LOGSUMEXP: lambda x, m: ir.detach(m) + ir.log(row_sum(ir.exp(x - m))),
     reductions.STEADY_LOG_SOFTMAX: lambda x, m: x - ir.detach(ir.logsumexp(x, 1)),
+    reductions.SHIFT_CANCELS_FIRST: lambda x, m, t: (x - m) + t,
+    reductions.SHIFT_CANCELS_FIRST_IN_LOSS: lambda x, m, t: (m - x) - t,
     row_shift.ROW_SHIFT: lambda x, w, t=0, g=1, r=1, b=0: r * ((x * g + t + b) @ w),
     row_shift.SHIFT_BEFORE_SCALE: lambda r, x, t: r * (x + t),
     row_shift.CANCELLATION: lambda x, y: x + y,

@@ -109,13 +109,18 @@ def var_mean(
 
 
 translates("var")(lambda *args, **options: var_mean(*args, **options)[0])
-translates("std")(lambda *args, **options: c.sqrt(var_mean(*args, **options)[0]))
+translates("std")(lambda *args, **options: _std_mean(*args, **options)[0])
+
+
+def _root(x: Node, degree: Any) -> Node:
+    """Its gradient at 0 is 0, as that of PyTorch's norms and of `std` is."""
+    return b.where(b.eq(x, 0), 0, x) ** (1 / degree)
 
 
 @verifier_only("std_mean")
 def _std_mean(*args: Any, **options: Any) -> tuple[Node, Node]:
     variance, centre = var_mean(*args, **options)
-    return c.sqrt(variance), centre
+    return _root(variance, 2), centre
 
 
 @translates("linalg_vector_norm norm")
@@ -138,8 +143,7 @@ def _vector_norm(
         if power == 0:
             return b.sum(b.cast(b.ne(x, 0), x.dtype), axes)
         powers = b.sum((x if power % 2 == 0 else b.abs(x)) ** power, axes)
-        # The gradient of a norm is 0 at the origin, where that of a root is not defined.
-        return powers if power == 1 else b.where(b.eq(powers, 0), 0, powers) ** (1 / power)
+        return powers if power == 1 else _root(powers, power)
 
     return _reduction(_in_float32(norm))(x, dim, keepdim, dtype)
 

@@ -22,6 +22,7 @@ from coda_algebra.lower.device.operands import (
     ATTEMPT,
     FIRST_ROW,
     ITEM_BYTES,
+    LOWEST,
     STRIP,
     Chunk,
     Columns,
@@ -65,7 +66,7 @@ def merged(partials: Tensor, how: str) -> Tensor:
     if how != "sumexp":
         return partials.sum(0) if how == "sum" else partials.amax(0)
     tops, sums = partials.chunk(2)
-    return (sums * (tops - tops.amax(0).clamp(min=-3e38)).exp()).sum(0)
+    return (sums * (tops - tops.amax(0).clamp(min=LOWEST)).exp()).sum(0)
 
 
 @functools.cache

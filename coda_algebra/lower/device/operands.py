@@ -16,6 +16,7 @@ DEPTH = 64  # of one stage of the mainloop
 BAND = 256  # rows that a pair of blocks takes; a loop skips rows in multiples of this
 MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
+LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
 ITEM_BYTES = {"bool": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 
 Reduction = Literal["sum", "max", "sumexp"]

@@ -10,7 +10,7 @@ from typing import Any
 from cutlass import Float32, Int64
 
 from coda_algebra.lower.device.arguments import Buffer
-from coda_algebra.lower.device.operands import STRIP, RowPartials
+from coda_algebra.lower.device.operands import LOWEST, STRIP, RowPartials
 from coda_algebra.lower.device.ptx import Register, choose, lesser, load, loop, store, variables
 from coda_algebra.lower.device.staging import Warp
 from coda_algebra.lower.device.values import (
@@ -28,7 +28,7 @@ _IN_FLIGHT = 64  # parts that a thread loads at once when there are more
 
 def _shift(top: Register) -> Register:
     """A maximum that can be subtracted: a tile of -inf must add 0, not NaN."""
-    return larger(top, Float32(-3e38))
+    return larger(top, Float32(LOWEST))
 
 
 class Running:

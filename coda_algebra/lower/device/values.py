@@ -167,9 +167,9 @@ def across_quad(how: str, x: Register) -> Register:
     return x
 
 
-def rounded(x: Value, dtype: str) -> Value:
+def rounded(x: Any, dtype: str) -> Value:
     """The value as it is once stored in `dtype`."""
-    return Value([unpack(pack(row, dtype), dtype)[: len(row)] for row in x.rows])
+    return Value([unpack(pack(row, dtype), dtype)[: len(row)] for row in _value(x).rows])
 
 
 def widen(x: Any, columns: int) -> Value:

@@ -1,0 +1,79 @@
+"""Generated code on masked rows, zero rows and huge values, where rounding decides the result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models.parity import assert_matches, leaf, results, rms_norm
+
+import coda_algebra as ca
+
+pytestmark = pytest.mark.usefixtures("emulated")
+
+
+def bf16(*shape, device, scale=1.0):
+    return leaf(*shape, device=device, scale=scale, dtype=torch.bfloat16)
+
+
+ROW_FUNCTIONS = {
+    "softmax": lambda z, labels: z.softmax(-1),
+    "log_softmax": lambda z, labels: z.log_softmax(-1),
+    "loss": F.cross_entropy,
+    "losses": lambda z, labels: F.cross_entropy(z, labels, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
+def test_a_fully_masked_row_is_uniform(name, value, device):
+    def masked(x, gain, w, mask, labels):
+        logits = F.linear(rms_norm(x, gain), w).float().masked_fill(mask, value)
+        return ROW_FUNCTIONS[name](logits, labels)
+
+    mask = (torch.arange(12, device=device) % 2 == 0)[:, None]
+    x, gain, w = (bf16(*shape, device=device, scale=0.5) for shape in [(12, 64), (64,), (1024, 64)])
+    assert_matches(masked, x, gain, w, mask, torch.randint(1024, (12,), device=device))
+
+
+def test_the_deviation_of_a_zero_row_has_no_gradient(device):
+    def normalised(x, w):
+        y = F.linear(x, w)
+        return y / (y.std(-1, keepdim=True) + 1)
+
+    x = bf16(40, 64, device=device)
+    x.data[::2] = 0
+    assert_matches(normalised, x, bf16(512, 64, device=device, scale=0.1))
+
+
+def stored_sum(a, b, c, w):
+    return (a * b + c).logsumexp(-1), a @ w
+
+
+def recomputed_operand(a, b, c, w):
+    wide = torch.cat([a.view(-1, 4, 16)] * 2, -1).flatten(1).square()
+    return (wide * 3).softmax(-1) * b[:, :1] * c[:, :1], wide @ torch.cat([w, w])
+
+
+@pytest.mark.parametrize("function", [stored_sum, recomputed_operand])
+def test_huge_values_never_exceed_their_maximum(function, device):
+    tensors = [bf16(*shape, device=device, scale=500) for shape in [(40, 64)] * 3 + [(64, 64)]]
+    assert all(x.isfinite().all() for x in results(ca.compile(function), tensors, {}).values())
+
+
+MAXIMA = {
+    "returned in 16 bits": lambda z: z.float().amax(-1).bfloat16(),
+    "of groups' sums": lambda z: z.unflatten(-1, (-1, 8)).sum(-1).amax(-1),
+    "of padded rows": lambda z: F.pad(z, (0, 8), value=-9.0).amax(-1),
+}
+
+
+@pytest.mark.parametrize("name", MAXIMA)
+@pytest.mark.parametrize("width", [32, 576])
+def test_a_maximum_passes_its_whole_gradient_on(name, width, device):
+    def largest(x, w, residual):
+        return MAXIMA[name](F.linear(x, w).float() + residual.float())
+
+    x, w = bf16(40, 64, device=device), bf16(width, 64, device=device, scale=0.1)
+    residual, sums = bf16(40, width, device=device), []
+    for run in (ca.compile(largest), largest):
+        sums.append(torch.autograd.grad(run(x, w, residual).sum(), residual)[0].float().sum(1))
+    torch.testing.assert_close(*sums, rtol=0.02, atol=0)
