@@ -25,6 +25,8 @@ class Conduct:
     """The integer tensors that it computed. Other integer nodes only spell out an op's meaning."""
     depends_on_strides: bool = False
     """Whether it may act otherwise where its tensors are not contiguous."""
+    dtypes: Mapping[Any, set[Any]] = field(default_factory=dict)
+    """The dtypes that each of its PyTorch calls gave."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from coda_algebra import ir
 from coda_algebra.ir import Graph
+from coda_algebra.ir.tracing.dtypes import ResultDtypes, mistyped
 from coda_algebra.ir.tracing.paths import Path, departure, watched
 from coda_algebra.proofs.errors import at_users_line
 from coda_algebra.proofs.programs import Program
@@ -17,7 +18,7 @@ from coda_algebra.proofs.refuter import Refuter
 from coda_algebra.proofs.sampling import Sample
 from coda_algebra.proofs.verdict import Verdict
 
-Call = tuple[Sequence[Tensor], Path]
+Call = tuple[Sequence[Tensor], Path, ResultDtypes]
 
 
 def objection(
@@ -52,8 +53,8 @@ def _on_samples(
             if call := _call(side, sample):
                 untried.discard(which)
                 results.append(call[0])
-                if line := _departure(call, graph):
-                    doubt = at_users_line("a real call takes another path than the trace", line)
+                if reason := _departure(call, graph):
+                    doubt = reason
                 elif not _matches_trace(call[0], graph, sample, tolerance):
                     reason = f"the trace does not match the function at the sizes {sample.sizes}"
                     doubt = at_users_line(reason)
@@ -78,13 +79,19 @@ def _without_data(refuter: Refuter) -> Sample:
 
 def _call(side: Program, sample: Sample) -> Call | None:
     """None where the function is not defined, as at an index out of range."""
-    with contextlib.suppress(Exception), watched() as path:
-        return side.run(sample), path
+    with contextlib.suppress(Exception), ResultDtypes() as dtypes, watched() as path:
+        return side.run(sample), path, dtypes
     return None
 
 
 def _departure(call: Call, graph: Graph) -> str | None:
-    return departure(call[1], graph.conduct.path)
+    """How the call acts otherwise than its trace, whatever the values."""
+    _, path, dtypes = call
+    if line := departure(path, graph.conduct.path):
+        return at_users_line("a real call takes another path than the trace", line)
+    if line := mistyped(dtypes.found, graph.conduct.dtypes):
+        return at_users_line("this op has no stated meaning for integers or booleans", line)
+    return None
 
 
 def _tolerance(graphs: Sequence[Graph]) -> float:

@@ -228,6 +228,26 @@ UNTRACEABLE = {
     "constant in 64 bits": (lambda x: x * (torch.tensor(2**62) * 4), lambda x: x * 2.0**62 * 4, X),
     "huge real in 64 bits": (lambda x: (x * 1e30).long(), lambda x: (x * 1e30).trunc(), X),
     "offset in 32 bits": (lambda y: y.int() * 2**24 >= 0, lambda y: y >= 0, INDEX),
+    "booleans saturate": (
+        lambda m, y: torch.zeros_like(m).scatter_add(0, y, m).double(),
+        lambda m, y: torch.zeros_like(m).double().scatter_add(0, y, m.double()),
+        {"m": "M; bool", "y": "M; index M"},
+    ),
+    "squared booleans count": (
+        lambda x: ((x > 50).square() + (x > 60).square()).double(),
+        lambda x: (x > 50).double(),
+        X,
+    ),
+    "pooled integers": (
+        lambda x: F.avg_pool1d((x > 50).long(), 2).double(),
+        lambda x: F.avg_pool1d((x > 50).double(), 2),
+        {"x": "M 2*N"},
+    ),
+    "fractional bounds on integers": (
+        lambda x: F.hardtanh((x > 50).long(), -0.5, 0.5).double(),
+        lambda x: (x > 50).double() / 2,
+        X,
+    ),
     "negative zero": (
         lambda x: torch.ones_like(x).copysign(-x),
         lambda x: torch.where(x <= 0, 1.0, -1.0),

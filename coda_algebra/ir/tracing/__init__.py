@@ -16,6 +16,7 @@ import torch
 from coda_algebra.ir import build
 from coda_algebra.ir.graph import Conduct, Graph
 from coda_algebra.ir.node import Node
+from coda_algebra.ir.tracing.dtypes import ResultDtypes
 from coda_algebra.ir.tracing.paths import watched
 from coda_algebra.ir.tracing.recorder import Facts, Functions, Recorder, unwrapped
 from coda_algebra.ir.tracing.refusals import refusals_raised
@@ -37,7 +38,7 @@ def trace(
     Otherwise this raises `Unsupported`, or `UndecidedSize` where an operator such as `x[:64]`
     acts differently at different sizes. `x ** y` has a meaning only if `facts` say that x > 0.
     """
-    recorder = Recorder(facts or Facts())
+    recorder, dtypes = Recorder(facts or Facts()), ResultDtypes()
     is_double = any(x.dtype == torch.float64 for x in inputs)
     with default_dtype(torch.float64 if is_double else torch.float32), refusals_raised():
         tensors = [Traced(x) for x in inputs]
@@ -45,12 +46,15 @@ def trace(
             sizes_as_integers(),
             torch.enable_grad(),
             Functions(recorder),
+            dtypes,
             recorder,
             watched(on_stand_ins=True) as path,
         ):
             result = function(*tensors)
     outputs = tuple(build.as_node(unwrapped(leaf)) for leaf in returned(result))
-    conduct = Conduct(structure(result), path, (*recorder.integers,), recorder.depends_on_strides)
+    conduct = Conduct(
+        structure(result), path, (*recorder.integers,), recorder.depends_on_strides, dtypes.found
+    )
     return Graph(tuple(inputs), outputs, recorder.names(), recorder.origins, conduct)
 
 

@@ -122,7 +122,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    if ceil_mode:
+    if ceil_mode or not input.is_floating_point():  # an average of integers is truncated
         return NotImplemented
     windows = _pooled(input, rank, kernel_size, stride, padding)
     if divisor_override or count_include_pad:
