@@ -38,6 +38,8 @@ def relu(x: Node) -> Node:
 
 
 def sign(x: Node) -> Node:
+    if x.dtype == torch.bool:
+        return x
     return b.cast(b.gt(x, 0), x.dtype) - b.cast(b.lt(x, 0), x.dtype)
 
 

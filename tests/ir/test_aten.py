@@ -23,6 +23,9 @@ CASES = {
     "rms_norm": lambda x, y, w, g, t: F.rms_norm(x, (6,), g, 1e-6),
     "layer_norm": lambda x, y, w, g, t: F.layer_norm(x, (6,), g, g),
     "variance": lambda x, y, w, g, t: (x.var(1), x.var(0, unbiased=False, keepdim=True), x.var()),
+    "at_zero": lambda x, y, w, g, t: (
+        *((x * (y > 9)).std(1), x.norm(0.5, 1), torch.xlogy(x, y.abs() + 1), (x > 0).sign()),
+    ),
     "softmax": lambda x, y, w, g, t: (x.softmax(0), x.log_softmax(-1), x.logsumexp((0, 1))),
     "softmax_dtype": lambda x, y, w, g, t: x.softmax(-1, dtype=torch.float64),
     "activations": lambda x, y, w, g, t: F.gelu(x) + F.gelu(y, approximate="tanh") + F.silu(x),

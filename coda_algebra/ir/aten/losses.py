@@ -11,6 +11,7 @@ from coda_algebra.ir.aten.norms import by_class
 from coda_algebra.ir.aten.pointwise import logaddexp
 from coda_algebra.ir.aten.reductions import total
 from coda_algebra.ir.aten.registry import (
+    aligned,
     mul,
     sub,
     translates,
@@ -127,8 +128,9 @@ def _binary_cross_entropy_with_logits(
 
 @translates("xlogy special_xlogy")
 def _xlogy(x: Node, y: Node) -> Node:
-    product_ = mul(x, b.log(y))
-    return b.where(b.eq(c.with_rank(b.as_node(x), product_.rank), 0), 0, product_)
+    """0 where `x` is. The gradient for `x` is still `log(y)` there, if that is defined."""
+    x, y = aligned(x, y)
+    return mul(x, b.log(b.where(b.logical_and(b.eq(x, 0), b.le(y, 0)), 1, y)))
 
 
 @verifier_only("huber_loss")

@@ -142,7 +142,8 @@ def _vector_norm(
             return -b.max(-b.abs(x), axes)
         if power == 0:
             return b.sum(b.cast(b.ne(x, 0), x.dtype), axes)
-        powers = b.sum((x if power % 2 == 0 else b.abs(x)) ** power, axes)
+        size = x if power % 2 == 0 else b.abs(x)
+        powers = b.sum(_root(size, 1 / power) if power < 1 else size**power, axes)
         return powers if power == 1 else _root(powers, power)
 
     return _reduction(_in_float32(norm))(x, dim, keepdim, dtype)
