@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from coda_algebra import ir
-from coda_algebra.planner import choices, dataflow, forward
+from coda_algebra.planner import cache, choices, dataflow, forward
 from coda_algebra.planner.derivation import Derivation, over_the_reals
 from coda_algebra.planner.fallback import unfused
 from coda_algebra.planner.joint import with_backward
@@ -36,7 +36,8 @@ def _planned(region: Region, options: Options) -> Schedule:
         name = min(map(ir.dtype_name, odd))
         return unfused(region, f"it computes in {name}, which no kernel does")
     try:
-        return fused(region, options)
+        plan = functools.partial(fused, region, options)
+        return cache.remembered(region, plan) if options == Options() else plan()
     except Exception as error:  # a fault of the planner must not stop training
         reason = f"the planner failed on this region ({type(error).__name__}: {error})"
         warnings.warn(f"coda_algebra: {reason}, so it runs unfused", stacklevel=2)

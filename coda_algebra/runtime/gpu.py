@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,23 +16,16 @@ from torch import Tensor
 from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
-from coda_algebra.lower.device.build import build, cache_folder
+from coda_algebra.lower.device.build import build, cache_folder, store
 from coda_algebra.lower.device.kernel import counts
 from coda_algebra.runtime.reference import Executor
 from coda_algebra.runtime.replay import Replayed
 
-__all__ = ["counts", "entries", "executors", "imported", "is_hopper", "store"]
+__all__ = ["counts", "entries", "executors", "imported", "is_hopper"]
 
 
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-
-
-def store(path: Path, text: str) -> None:
-    """Write a file of the cache, which other processes then see whole or not at all."""
-    draft = path.with_suffix(f".{os.getpid()}.partial")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
 
 
 def imported(source: str) -> ModuleType:
@@ -47,7 +38,7 @@ def imported(source: str) -> ModuleType:
     name = f"coda_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
     if name not in sys.modules:
         path = cache_folder() / f"{name}.py"
-        store(path, source)
+        store(path, source.encode())
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)

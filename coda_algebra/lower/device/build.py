@@ -49,6 +49,13 @@ def cache_folder() -> Path:
     return folder
 
 
+def store(path: Path, content: bytes) -> None:
+    """Write a file of the cache, which other processes then see whole or not at all."""
+    draft = path.with_suffix(f".{os.getpid()}.partial")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
 @functools.cache
 def toolchain() -> str:
     """A digest of the device library and the compilers."""

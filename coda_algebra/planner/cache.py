@@ -1,0 +1,92 @@
+"""Schedules on disk, so that a new process need not plan its regions again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import networkx
+import sympy
+import torch
+
+from coda_algebra import ir
+from coda_algebra.ir import Node
+from coda_algebra.lower.device.build import cache_folder, store
+from coda_algebra.planner.region import Region
+from coda_algebra.planner.schedule import Schedule
+from coda_algebra.rules import RULES, Rule
+
+_VERSIONS = sys.version, torch.__version__, sympy.__version__, networkx.__version__
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
+"""Taken on import, so that it is of the code that runs."""
+
+
+def remembered(region: Region, plan: Callable[[], Schedule]) -> Schedule:
+    """`plan()`, from the cache if it is there. A damaged or read-only cache only costs time."""
+    with contextlib.suppress(Exception):
+        return _load(_entry(region).read_bytes(), region)
+    schedule = plan()
+    with contextlib.suppress(OSError, KeyError):  # the latter for a rule that `RULES` lacks
+        store(_entry(region), _dump(schedule))
+    return schedule
+
+
+def _entry(region: Region) -> Path:
+    """Its name is a digest of the whole region, of this package and of what the planner imports."""
+    graph, index = region.graph, {node: i for i, node in enumerate(region.nodes)}
+    nodes = [(_row(x, index), graph.names.get(x), graph.origins.get(x)) for x in region.nodes]
+    ends = [[index[x] for x in end] for end in (graph.inputs, graph.outputs)]
+    uses = region.requires_grad, region.differentiable_outputs, region.example_sizes
+    digest = hashlib.sha256(repr((_SOURCE, _VERSIONS, nodes, ends, uses)).encode())
+    return cache_folder() / f"plan_{digest.hexdigest()[:40]}.pickle"
+
+
+def _row(node: Node, index: Mapping[Node, int]) -> tuple[Any, ...]:
+    return node.op, [index[x] for x in node.inputs], node.attrs, node.shape, node.dtype
+
+
+class _Pickler(pickle.Pickler):
+    """Writes numbers for nodes, which it lists once each, and for what every process has."""
+
+    def __init__(self, file: io.BytesIO, region: Region) -> None:
+        super().__init__(file)
+        self.index: dict[Any, int] = {x: i for i, x in enumerate([region, *RULES])}
+        self.rows: list[tuple[Any, ...]] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, Node):
+            for node in ir.topological([value], stop=self.index):
+                if node not in self.index:
+                    self.rows.append(_row(node, self.index))
+                    self.index[node] = len(self.index)
+        return self.index[value] if isinstance(value, Node | Region | Rule) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, region: Region, rows: list[tuple[Any, ...]]) -> None:
+        super().__init__(file)
+        self.known: list[Any] = [region, *RULES]
+        for op, inputs, *rest in rows:
+            self.known.append(Node(op, tuple(self.known[i] for i in inputs), *rest))
+
+    def persistent_load(self, index: int) -> Any:
+        return self.known[index]
+
+
+def _dump(schedule: Schedule) -> bytes:
+    pickler = _Pickler(body := io.BytesIO(), schedule.region)
+    pickler.dump(schedule)
+    return pickle.dumps((pickler.rows, body.getvalue()))
+
+
+def _load(data: bytes, region: Region) -> Schedule:
+    rows, body = pickle.loads(data)
+    schedule: Schedule = _Unpickler(io.BytesIO(body), region, rows).load()
+    return schedule
