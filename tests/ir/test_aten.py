@@ -22,6 +22,7 @@ CASES = {
     "einsum_dots": lambda x, y, w, g, t: torch.einsum("...k,...k", x, y),
     "rms_norm": lambda x, y, w, g, t: F.rms_norm(x, (6,), g, 1e-6),
     "layer_norm": lambda x, y, w, g, t: F.layer_norm(x, (6,), g, g),
+    "statistics": lambda x, y, w, g, t: sum(torch.native_layer_norm(x, (6,), g, g, 1e-5)).double(),
     "variance": lambda x, y, w, g, t: (x.var(1), x.var(0, unbiased=False, keepdim=True), x.var()),
     "at_zero": lambda x, y, w, g, t: (
         *((x * (y > 9)).std(1), x.norm(0.5, 1), torch.xlogy(x, y.abs() + 1), (x > 0).sign()),

@@ -59,7 +59,7 @@ def _native_layer_norm(
     scale = c.rsqrt(c.mean((wide - centre) ** 2, axes) + eps)
     y = (wide - centre) * scale
     y = y if weight is None else mul(y, weight)
-    return b.cast(y if bias is None else add(y, bias), x.dtype), centre, scale
+    return b.cast(y if bias is None else add(y, bias), x.dtype), b.detach(centre), b.detach(scale)
 
 
 @translates("layer_norm")

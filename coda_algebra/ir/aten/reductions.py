@@ -109,7 +109,6 @@ def var_mean(
 
 
 translates("var")(lambda *args, **options: var_mean(*args, **options)[0])
-translates("std")(lambda *args, **options: _std_mean(*args, **options)[0])
 
 
 def _root(x: Node, degree: Any) -> Node:
@@ -121,6 +120,9 @@ def _root(x: Node, degree: Any) -> Node:
 def _std_mean(*args: Any, **options: Any) -> tuple[Node, Node]:
     variance, centre = var_mean(*args, **options)
     return _root(variance, 2), centre
+
+
+translates("std")(lambda *args, **options: _std_mean(*args, **options)[0])
 
 
 @translates("linalg_vector_norm norm")
