@@ -182,7 +182,7 @@ class Placement:
         node, role = target.node, self.roles.role[target.node]
         if self.roles.is_constant_row(node):
             return "per column", 1
-        unshaped = not in_rows(node) or (node in self.roles.generated and role not in STATISTICS)
+        unshaped = not in_rows(node) or node in self.roles.generated
         if role is Role.FOREIGN or unshaped:
             return "torch", 0
         if target.dtype is None:

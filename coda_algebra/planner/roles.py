@@ -136,7 +136,7 @@ class Roles:
         self.role: dict[Node, Role] = {}
         self.needs: dict[Node, Needs] = {}
         self.precision: dict[Node, torch.dtype] = {}  # the dtype to store it in
-        self.generated: set[Node] = set()  # made from no input
+        self.generated: set[Node] = set()  # made from no input, and by no GEMM or statistic
         self._per_group: set[Node] = set()  # one value for each group of columns
         self._regrouped: set[Node] = set()  # its chain of local ops moves columns
         self._verdicts: dict[tuple[Node, Node], bool] = {}
@@ -146,7 +146,8 @@ class Roles:
             self.role[node] = known.get(node) or role_of(node)
             if self._adds_products(node, program):
                 self.role |= {node: Role.ACCUMULATOR} | dict.fromkeys(node.inputs, Role.TERM)
-            if node.op != "input" and self.generated.issuperset(node.inputs):
+            is_free = self.role[node] not in (Role.INPUT, Role.ACCUMULATOR, *STATISTICS)
+            if is_free and self.generated.issuperset(node.inputs):
                 self.generated.add(node)
             if self._is_per_group(node):
                 self._per_group.add(node)
@@ -265,9 +266,9 @@ class Roles:
         far: set[Node] = set()
         foreign = self.role[node] is Role.FOREIGN
         for x in self.operands(node):
-            if self.role[x] is Role.INPUT or (x in self.generated and not self.is_read(x)):
+            if self.role[x] is Role.INPUT:
                 continue
-            if self.role[x] is Role.VIEW:
+            if self.role[x] is Role.VIEW or (x in self.generated and not self.is_read(x)):
                 far.update(self.needs[x].far)
             elif self.is_read(x) or self.role[x] in (*STATISTICS, Role.GUARD) or foreign:
                 far.add(x)

@@ -264,3 +264,16 @@ def test_a_gemm_stacked_with_an_input_is_proved():
     specs = {"x": "M 512", "w": "512 512; weight"}
     block = Block(lambda x, w: torch.stack([x @ w, x]).mean(0), specs)
     assert Plan((planned(block),)).verify()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.tril,
+        lambda y: y.log_softmax(-1) @ y.new_ones(8, 2),
+        lambda y: y * torch.arange(8).to(y.dtype).softmax(0),
+    ],
+)
+def test_values_made_from_no_input_are_waited_for(function):
+    block = Block(lambda x, w: function(x @ w), {"x": "M 8", "w": "8 8; weight"})
+    assert_like_eager(block, planned(block, symbolic=False))
