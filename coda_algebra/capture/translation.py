@@ -16,7 +16,7 @@ from coda_algebra.capture.fragments import Fragment
 from coda_algebra.capture.symbols import shape_of, size_of
 from coda_algebra.capture.values import by_name, example, is_plain, op_name, operands, tensors
 from coda_algebra.ir import Node
-from coda_algebra.ir.aten import Unsupported, translate
+from coda_algebra.ir.aten import Unsupported, in_place, translate
 
 aten = torch.ops.aten
 
@@ -143,7 +143,7 @@ class _Recorder(TorchDispatchMode):
         overload = getattr(pure, func._overloadname, None)
         if overload is None or overload._schema.is_mutable:
             raise Unsupported(f"{func} works only in place")
-        return ir.cast(translate(overload, args, kwargs), args[0].dtype)
+        return in_place(translate(overload, args, kwargs), args[0].dtype)
 
 
 def _is_composite(func: Any) -> bool:

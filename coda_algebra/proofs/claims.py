@@ -122,6 +122,7 @@ class _Claim:
         lefts, rights = (graph.outputs for graph in graphs)
         refuter = self.refuter(signature, graphs)
         if problem := shape_mismatch(lefts, rights):
+            self.require_running(signature)
             return self.with_different_shapes(problem, signature, graphs[1])
         if (found := self.with_different_structures(signature, graphs)) is not None:
             return found

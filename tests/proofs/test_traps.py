@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from coda_algebra import ir
-from coda_algebra.proofs import parse_inputs, prove_equal, trace, verify
+from coda_algebra.proofs import ClaimError, parse_inputs, prove_equal, trace, verify
 from coda_algebra.proofs.programs import Function
 from coda_algebra.proofs.refuter import Refuter
 from coda_algebra.proofs.sampling import Sample
@@ -248,6 +248,16 @@ UNTRACEABLE = {
         lambda x: (x > 50).double() / 2,
         X,
     ),
+    "fractional threshold on integers": (
+        lambda x: F.threshold(-(x > 50).long() - 9 * (x <= 50), -1.5, -7),
+        lambda x: torch.where(x > 50, -1, -7),
+        X,
+    ),
+    "fractional factor in place": (
+        lambda x: (x > 50).long().addcmul_((x > 50) * 2, (x > 50) * 1, value=1.5),
+        lambda x: (x > 50) * 4,
+        X,
+    ),
     "negative zero": (
         lambda x: torch.ones_like(x).copysign(-x),
         lambda x: torch.where(x <= 0, 1.0, -1.0),
@@ -415,3 +425,12 @@ def test_identity_tests_on_other_things_than_sizes_are_followed():
 def test_results_of_different_structures_are_refuted(before, after):
     verdict = verify(before, after, X)
     assert verdict.status == "refuted" and "the result is" in verdict.reason
+
+
+def test_pooling_integers_is_decided_or_named_as_the_fault():
+    def pooled(x):
+        return F.max_pool2d(x[None].long(), 3, 1, 1)[0]
+
+    assert verify(pooled, lambda x: x.long(), X).status == "refuted"
+    with pytest.raises(ClaimError, match="not implemented"):
+        verify(lambda x: F.max_pool1d(x.long(), 1)[0], lambda x: x.long(), X)

@@ -25,11 +25,11 @@ from coda_algebra.ir.aten import (  # noqa: F401 (importing them fills the table
     reductions,
     rounding,
 )
-from coda_algebra.ir.aten.registry import FUSIBLE, VERIFIER_ONLY, Unsupported
+from coda_algebra.ir.aten.registry import FUSIBLE, VERIFIER_ONLY, Unsupported, in_place
 from coda_algebra.ir.node import Node
 from coda_algebra.ir.sizes import UndecidedSize, as_size, floor_quotient, product
 
-__all__ = ["Unsupported", "from_fx", "literal", "translate"]
+__all__ = ["Unsupported", "from_fx", "in_place", "literal", "translate"]
 
 MAX_LITERAL_ELEMENTS = 256
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})

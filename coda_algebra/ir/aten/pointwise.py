@@ -118,6 +118,13 @@ translates("clamp_min")(lambda x, low: clamp(x, low, None))
 translates("clamp_max")(lambda x, high: clamp(x, None, high))
 
 
+@translates("threshold")
+def _threshold(x: Node, limit: Any, value: Any) -> Node:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("a threshold on integers, which truncates its limit")
+    return b.where(b.le(x, limit), value, x)
+
+
 @translates("hardtanh")
 def _hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
     return b.where(b.le(x, low), low, b.where(b.ge(x, high), high, x))
@@ -243,7 +250,6 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "log_sigmoid_backward": lambda grad, x, _: grad * b.sigmoid(-x),
     "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
     "tanh_backward": lambda grad, y: grad * (1 - y**2),
-    "threshold": lambda x, limit, value: b.where(b.le(x, limit), value, x),
     "threshold_backward": lambda grad, x, limit: b.where(b.le(x, limit), 0, grad),
 }
 for _names, _function in _DIRECT.items():

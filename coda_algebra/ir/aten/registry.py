@@ -70,6 +70,13 @@ def converted(x: Node, dtype: torch.dtype | None) -> Node:
     return x if dtype is None else b.cast(x, dtype)
 
 
+def in_place(value: Node, dtype: torch.dtype) -> Node:
+    """An operator's result, as its in-place form leaves it in a tensor of this dtype."""
+    if not torch.can_cast(value.dtype, dtype):  # PyTorch truncates the operands instead
+        raise Unsupported(f"in place on {dtype}, this op does not follow its formula")
+    return b.cast(value, dtype)
+
+
 def arbitrary(what: str, like: Node) -> Node:
     """A value that PyTorch leaves open, as an extra input: a proof must hold whatever it is."""
     return b.input(f"{what} {next(_ARBITRARY)}", like.shape, like.dtype)

@@ -181,7 +181,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(target, Traced) or torch.Tag.inplace_view in func.tags:
             raise Unsupported(f"{func} changes a constant, or a tensor's shape, in place")
         self.depends_on_strides |= target.shared.may_be_copied
-        self._note(stored := build.cast(value, target.dtype))
+        self._note(stored := aten.in_place(value, target.dtype))
         target.write(expand(stored, target.read().shape))
         return target
 

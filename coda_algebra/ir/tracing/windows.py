@@ -142,7 +142,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if ceil_mode or return_indices:
+    if ceil_mode or return_indices or not input.is_floating_point():  # it pads with -inf
         return NotImplemented
     return _pooled(input, rank, kernel_size, stride, padding, dilation, -math.inf).max(-1).values
 
