@@ -17,7 +17,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.lower.device.build import cache_folder, store
+from coda_algebra.lower.device.build import cache_folder, write_whole
 from coda_algebra.planner.region import Region
 from coda_algebra.planner.schedule import Schedule
 from coda_algebra.rules import RULES, Rule
@@ -33,8 +33,8 @@ def remembered(region: Region, plan: Callable[[], Schedule]) -> Schedule:
     with contextlib.suppress(Exception):
         return _load(_entry(region).read_bytes(), region)
     schedule = plan()
-    with contextlib.suppress(OSError, KeyError):  # the latter for a rule that `RULES` lacks
-        store(_entry(region), _dump(schedule))
+    with contextlib.suppress(Exception):
+        write_whole(_entry(region), _dump(schedule))
     return schedule
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
-from coda_algebra.lower.device.build import build, cache_folder, store
+from coda_algebra.lower.device.build import build, cache_folder, write_whole
 from coda_algebra.lower.device.kernel import counts
 from coda_algebra.runtime.reference import Executor
 from coda_algebra.runtime.replay import Replayed
@@ -38,7 +38,7 @@ def imported(source: str) -> ModuleType:
     name = f"coda_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
     if name not in sys.modules:
         path = cache_folder() / f"{name}.py"
-        store(path, source.encode())
+        write_whole(path, source.encode())
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)

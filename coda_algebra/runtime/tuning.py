@@ -22,7 +22,7 @@ from torch import Tensor
 from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
-from coda_algebra.lower.device.build import cache_folder, store, toolchain
+from coda_algebra.lower.device.build import cache_folder, toolchain, write_whole
 from coda_algebra.lower.device.kernel import Kernel
 from coda_algebra.planner import Schedule
 from coda_algebra.runtime import gpu
@@ -68,7 +68,7 @@ def fastest(
             times = _measure(schedule, tensors, sizes, count)
             best = {name: _best(times[name]) for name in steps}
             pays = _pays(schedule, tensors, sizes, {steps[name]: best[name] for name in steps})
-        store(path, json.dumps(best if pays else {}).encode())
+        write_whole(path, json.dumps(best if pays else {}).encode())
     ranks = json.loads(path.read_text(encoding="utf-8"))
     return {steps[name]: rank for name, rank in ranks.items()}
 

@@ -49,7 +49,7 @@ def cache_folder() -> Path:
     return folder
 
 
-def store(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Write a file of the cache, which other processes then see whole or not at all."""
     draft = path.with_suffix(f".{os.getpid()}.partial")
     draft.write_bytes(content)
