@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -62,10 +62,7 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         position = {node: i for i, node in enumerate(topological([self]))}
-        rows = [
-            (n.op, [position[x] for x in n.inputs], n.attrs, n.shape, n.dtype) for n in position
-        ]
-        return _from_rows, (rows,)
+        return _last_of_rows, ([as_row(node, position) for node in position],)
 
     def __deepcopy__(self, memo: object) -> Node:
         return self
@@ -123,11 +120,21 @@ def _call(builder: str, *operands: Operand) -> Node:
     return node
 
 
-def _from_rows(rows: list[tuple[Any, ...]]) -> Node:
+def as_row(node: Node, position: Mapping[Node, int]) -> tuple[Any, ...]:
+    """The node as plain data, with the positions of its operands in their place."""
+    return node.op, [position[x] for x in node.inputs], node.attrs, node.shape, node.dtype
+
+
+def from_rows(rows: Iterable[tuple[Any, ...]]) -> list[Node]:
+    """Undo `as_row`, where positions count these rows."""
     nodes: list[Node] = []
     for op, inputs, attrs, shape, dtype in rows:
         nodes.append(Node(op, tuple(nodes[i] for i in inputs), attrs, shape, dtype))
-    return nodes[-1]
+    return nodes
+
+
+def _last_of_rows(rows: Iterable[tuple[Any, ...]]) -> Node:
+    return from_rows(rows)[-1]
 
 
 @dataclass(frozen=True)

@@ -111,15 +111,15 @@ def var_mean(
 translates("var")(lambda *args, **options: var_mean(*args, **options)[0])
 
 
-def _root(x: Node, degree: Any) -> Node:
-    """Its gradient at 0 is 0, as that of PyTorch's norms and of `std` is."""
-    return b.where(b.eq(x, 0), 0, x) ** (1 / degree)
+def _root(x: Node, exponent: Any) -> Node:
+    """`x ** exponent`. Its gradient at 0 is 0, as that of PyTorch's norms and of `std` is."""
+    return b.where(b.eq(x, 0), 0, x) ** exponent
 
 
 @verifier_only("std_mean")
 def _std_mean(*args: Any, **options: Any) -> tuple[Node, Node]:
     variance, centre = var_mean(*args, **options)
-    return _root(variance, 2), centre
+    return _root(variance, 0.5), centre
 
 
 translates("std")(lambda *args, **options: _std_mean(*args, **options)[0])
@@ -145,8 +145,8 @@ def _vector_norm(
         if power == 0:
             return b.sum(b.cast(b.ne(x, 0), x.dtype), axes)
         size = x if power % 2 == 0 else b.abs(x)
-        powers = b.sum(_root(size, 1 / power) if power < 1 else size**power, axes)
-        return powers if power == 1 else _root(powers, power)
+        powers = b.sum(_root(size, power) if power < 1 else size**power, axes)
+        return powers if power == 1 else _root(powers, 1 / power)
 
     return _reduction(_in_float32(norm))(x, dim, keepdim, dtype)
 
