@@ -104,6 +104,14 @@ def test_graphs_after_dispatch_translate_too(name):
     torch.testing.assert_close(list(ours), eager(CASES[name], args))
 
 
+def test_xlogy_of_zero_matches_eager_for_any_other_operand():
+    y = torch.tensor([-torch.inf, -1, 0, 1e-45, 2, 3e38, torch.inf, torch.nan])
+    args = torch.zeros_like(y), y
+    inputs, outputs = translated(lambda x, y: torch.xlogy(x, y), args)
+    (ours,) = ir.evaluate(outputs, dict(zip(inputs, args, strict=True)))
+    torch.testing.assert_close(ours, torch.xlogy(*args), equal_nan=True)
+
+
 def test_spellings_of_a_product_give_one_node():
     x, w = ir.input("x", ["B", "S", 8]), ir.input("w", [4, 8])
     linear = translate(aten.linear.default, (x, w))

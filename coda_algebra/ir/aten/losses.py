@@ -130,7 +130,8 @@ def _binary_cross_entropy_with_logits(
 def _xlogy(x: Node, y: Node) -> Node:
     """0 where `x` is. The gradient for `x` is still `log(y)` there, if that is defined."""
     x, y = aligned(x, y)
-    return mul(x, b.log(b.where(b.logical_and(b.eq(x, 0), b.le(y, 0)), 1, y)))
+    no_log = b.le(y + y, y)  # y <= 0 or y is inf, with no constant that is not a real
+    return mul(x, b.log(b.where(b.logical_and(b.eq(x, 0), no_log), 1, y)))
 
 
 @verifier_only("huber_loss")
