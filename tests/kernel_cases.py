@@ -67,7 +67,7 @@ def steps(*listed):
 def schedule(listed, outputs):
     inputs = tuple(x for x in ir.topological(outputs) if x.op == "input")
     forward = Pass(inputs, listed, tuple(outputs))
-    return SimpleNamespace(forward=forward, backward=None, saved=(), names={})
+    return SimpleNamespace(forward=forward, backward=None, saved=(), names={}, recomputes=False)
 
 
 @case

@@ -40,6 +40,7 @@ class Declaration:
     wish: Callable[[Node], str | None]
     loop: InLoop | None = None
     rank: int = 0  # of its tiling, in the cost model's list
+    in_order: bool = False  # its sums must equal those of another kernel, bit for bit
     buffers: dict[Matrix | Target, str] = field(default_factory=dict)
     numbers: dict[Node, str] = field(default_factory=dict)
     segments: list[op.Segment] = field(default_factory=list)
@@ -47,7 +48,7 @@ class Declaration:
 
     def __post_init__(self) -> None:
         self.names = Namespace(VOCABULARY)
-        self.choices = tilings.ranked(self.body)
+        self.choices = tilings.ranked(self.body, self.in_order)
         self.choice = self.choices[self.rank]
         groups = list(zip(self.body.groups, self.choice.chunks, strict=True))
         self._first: dict[Sink, int] = {}

@@ -32,6 +32,7 @@ def lowered(
     wish: Callable[[Node], str | None] = lambda node: None,
     loop: InLoop | None = None,
     rank: int = 0,
+    in_order: bool = False,
 ) -> Lowered:
     """`rank` counts down the cost model's list of tilings."""
     if step.kind == "torch":
@@ -42,7 +43,7 @@ def lowered(
         body = analyse(step, read, loop.rows if loop else None)
         if bare_product(step) and not (loop and loop.live) and not beats_cublas(body):
             return None
-        return Declaration(body, wish, loop, rank)
+        return Declaration(body, wish, loop, rank, in_order)
     except Refused as reason:
         return None if bare_product(step) else reason
 
@@ -54,6 +55,7 @@ class Host:
     scope: Scope
     declare: Callable[[Declaration, Step], str]
     ranks: Mapping[Step, int] = field(default_factory=dict)
+    in_order: bool = False  # see `tiling.ranked`
 
     def forward(self, name: str, work: Pass, saved: int = 0) -> str:
         """The last `saved` outputs leave as they lie, partials too."""
@@ -87,7 +89,7 @@ class Host:
         return f"def {name}({', '.join([*parameters, *sizes])}):\n{scope.code.text()}"
 
     def _lower(self, step: Step, stored: Stored, loop: InLoop | None = None) -> Lowered:
-        return lowered(step, stored, self.scope.wish, loop, self.ranks.get(step, 0))
+        return lowered(step, stored, self.scope.wish, loop, self.ranks.get(step, 0), self.in_order)
 
     def _steps(
         self,

@@ -50,6 +50,8 @@ class Schedule(Protocol):
     def saved(self) -> Sequence[Node]: ...
     @property
     def names(self) -> Mapping[Node, str]: ...
+    @property
+    def recomputes(self) -> bool: ...
 
 
 def symbols(schedule: Schedule) -> list[sympy.Symbol]:
@@ -123,7 +125,8 @@ def _pieces(
 
     def host(schedule: Schedule) -> Host:
         names = Namespace([*RESERVED, *sum(titles, ())])
-        return Host(Scope(names, schedule.names, symbols(schedule)), declare, ranks)
+        scope = Scope(names, schedule.names, symbols(schedule))
+        return Host(scope, declare, ranks, in_order=schedule.recomputes)
 
     for schedule, (forward, backward) in zip(schedules, titles, strict=True):
         first = host(schedule)

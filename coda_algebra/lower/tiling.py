@@ -30,6 +30,8 @@ _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
 _RATES = {16: 4, 64: 1.4, 128: 1.045, 192: 1.03, 256: 0.985}  # of a mainloop, by its columns
 _PAIRS = 66  # of multiprocessors
+_STAGGER = 6  # stages; a group alone takes more energy for each multiply
+_GROUP = 8  # bands, which makes a wave's tiles about a square
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 
 
@@ -41,15 +43,18 @@ class Choice(NamedTuple):
     box_bytes: int
 
 
-def ranked(body: Body) -> list[Choice]:
-    """The tilings that can run the kernel, from the cheapest on."""
+def ranked(body: Body, in_order: bool = False) -> list[Choice]:
+    """The tilings that can run the kernel, from the cheapest on.
+
+    With `in_order`, every row of a product is summed from its first term to its last.
+    """
     if body.domain == "columns":
         per_head = any(1 < group.width <= 256 for group in body.groups)  # so, many partials
         tiling = ColumnTiling(threads=1024, columns=4) if per_head else ColumnTiling()
         return [Choice(tiling, [1] * len(body.groups), 0)]
     if body.domain == "rows":
         return [_for_rows(body)]
-    options = list(_gemm_choices(body))
+    options = list(_gemm_choices(body, 0 if in_order else _STAGGER))
     if not options:
         raise Refused("no tile holds whole groups of its columns")
     return sorted(options, key=lambda choice: _cost(body, choice))
@@ -138,7 +143,7 @@ def _depth(body: Body, group: Group) -> int:
     return sum(n if isinstance(n, int) else body.chunk or _TYPICAL_TOKENS[1] for n in inner)
 
 
-def _gemm_choices(body: Body) -> Iterator[Choice]:
+def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
     pairs = [pair for g in body.groups for node in g.products for pair in node.attrs[0]]
     forms = {(a.transposed, b.transposed, a.matrix.node.dtype) for a, b in pairs}
     if len(forms) > 1:
@@ -161,15 +166,28 @@ def _gemm_choices(body: Body) -> Iterator[Choice]:
             ]
             for stages in (most, most - 1):
                 slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * _BOX_BYTES)
-                staging, group = _staging(body, _BOX_BYTES, slots), max(4, columns // 32)
-                tiling = GemmTiling(storage(dtype), 128, columns, pingpong, stages, group, staging)
+                tiling = GemmTiling(
+                    storage(dtype), 128, columns, pingpong, stages, _bands_at_once(body, columns),
+                    _staging(body, _BOX_BYTES, slots), 0 if pingpong else stagger,
+                )  # fmt: skip
                 yield Choice(tiling, chunks, _BOX_BYTES)
 
 
-def _busy(body: Body, tiles_across: int) -> float:
+def _bands_at_once(body: Body, columns: int) -> int:
+    """One, if a wave that spans all columns reads fewer of the operands than a square one."""
+    total = sum(group.width * len(group.products) for group in body.groups)
+    return 1 if BAND + total <= _GROUP * BAND + (_PAIRS / _GROUP + 1) * columns else _GROUP
+
+
+def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
     """The share of the GPU's waves that is filled, at typical row counts if they vary."""
-    pairs = [-(-rows // BAND) * tiles_across for rows in _row_counts(body)]
-    return statistics.fmean(n / _rounded_up(n) for n in pairs)
+    half = 1 if tiling.pingpong else 0.5 + 16 / tiling.columns  # the time of a wave of halves
+
+    def share(pairs: int) -> float:
+        waves, last = divmod(pairs, _PAIRS)
+        return pairs / _PAIRS / (waves + (last and (half if 2 * last <= _PAIRS else 1)))
+
+    return statistics.fmean(share(-(-rows // BAND) * tiles_across) for rows in _row_counts(body))
 
 
 def _cost(body: Body, choice: Choice) -> float:
@@ -193,10 +211,10 @@ def _cost(body: Body, choice: Choice) -> float:
             mainloop *= 1 + 0.01 * max(0, tiling.columns + held - 232)  # registers spill
             time = max(mainloop, 2 * epilogue) + 0.45 * epilogue
         else:
-            time = mainloop + 0.85 * (70 + epilogue)
+            time = mainloop + 0.9 * (70 + epilogue)
         across = -(-group.width * len(group.products) // tiling.columns)
         total, tiles = total + across * tiling.columns * time, tiles + across
-    return total / _busy(body, tiles) ** 0.7
+    return total / _busy(body, tiling, tiles) ** 0.7
 
 
 def _work(group: Group) -> float:

@@ -51,6 +51,8 @@ class Schedule:
     options: Options = field(default_factory=Options)
     history: History | None = None
     """None if the region was left to PyTorch as it is."""
+    recomputes: bool = False
+    """Whether the backward repeats a product, which it may compare with the forward's maximum."""
 
     @property
     def passes(self) -> list[Pass]:

@@ -70,6 +70,7 @@ def scheduled(region: Region, joint: Joint, options: Options) -> Schedule:
         receivers=joint.receivers,
         options=options,
         history=joint.history,
+        recomputes=bool(looped) and not joint.early,
     )
 
 

@@ -18,8 +18,10 @@ from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
 from coda_algebra.lower.device.operands import DEPTH, ITEM_BYTES, STRIP, Factor, Segment
+from coda_algebra.lower.device.order import HALF, PAIR, Order, most_items
 from coda_algebra.lower.device.ptx import (
     Register,
+    asm,
     choose,
     divide,
     follow_previous_kernel,
@@ -33,9 +35,24 @@ from coda_algebra.lower.device.staging import Place, Warp
 from coda_algebra.lower.device.strip import Strip, loaded_tiles
 from coda_algebra.lower.device.values import Value
 
-_PAIR = 2  # blocks in a cluster, stacked along the rows
 _MATH_WARPS = 8
 _LEAD = 16  # the epilogue's tiles move into L2 during this many last stages of the mainloop
+_EXCUSE = (
+    "mbarrier.complete_tx.shared::cta.b64 [$0], {size};\n"
+    "mbarrier.arrive.shared::cta.b64 _, [$1], {warps};"
+)
+
+_Copy = Callable[..., None]
+"""Starts a stage's load. It takes the stage's number, its slot and its barrier."""
+
+
+def _switching(at: Register, before: _Copy, after: _Copy) -> _Copy:
+    def copy(stage: Register, *rest: Any, **options: Any) -> None:
+        for condition, chosen in (stage < at, before), (stage >= at, after):
+            with when(condition):
+                chosen(stage, *rest, **options)
+
+    return copy
 
 
 class GemmProgram(GemmSm90):
@@ -46,7 +63,7 @@ class GemmProgram(GemmSm90):
         tiling, first = self.tiling, self.segments[0]
         element = ELEMENTS[tiling.dtype]
         shape = (tiling.rows, tiling.columns, DEPTH)
-        super().__init__(Float32, element, shape, (_PAIR, 1, 1), pingpong=tiling.pingpong)
+        super().__init__(Float32, element, shape, (PAIR, 1, 1), pingpong=tiling.pingpong)
         self.a_dtype = self.b_dtype = element
         self.a_layout = LayoutEnum.COL_MAJOR if first.left[0].transposed else LayoutEnum.ROW_MAJOR
         self.b_layout = (
@@ -55,8 +72,9 @@ class GemmProgram(GemmSm90):
         self.ab_stage = tiling.stages
         self.num_tma_load_bytes = (tiling.rows + tiling.columns) * DEPTH * ITEM_BYTES[tiling.dtype]
         self.starts = [0, *itertools.accumulate(map(tiling.parts, self.segments))]
+        self.height = tiling.rows if tiling.pingpong else HALF  # of a warp group's share
         # Each operand, as (factor, is the right one, its tile's length).
-        lefts = [(x, False, tiling.rows) for s in self.segments for x in s.left]
+        lefts = [(x, False, self.height) for s in self.segments for x in s.left]
         rights = [(x, True, tiling.width(s)) for s in self.segments for xs in s.right for x in xs]
         self.factors = list(dict.fromkeys(lefts + rights))
 
@@ -81,10 +99,11 @@ class GemmProgram(GemmSm90):
             stage = cute.slice_(layouts[right], (None, None, 0))
             share = cute.composition(stage, (cute.make_layout(length), cute.make_layout(DEPTH)))
             sources.append(tuple(self._make_tma_atoms_and_tensors(part, share, (length, DEPTH), 1)))
-        pairs = lesser(arguments.processors // _PAIR, self._bands(arguments) * self.starts[-1])
+        items = most_items(self.tiling, arguments.rows, self.starts[-1])
+        pairs = lesser(arguments.processors // PAIR, items)
         atoms = arguments.describe(self.segments)
         self.kernel(self.tiled_mma, sources, atoms, *layouts, integers).launch(
-            grid=(pairs * _PAIR, 1, 1),
+            grid=(pairs * PAIR, 1, 1),
             block=(self.threads_per_cta, 1, 1),
             cluster=self.cluster_shape_mnk,
             stream=stream,
@@ -116,8 +135,8 @@ class GemmProgram(GemmSm90):
         stages = [smem.allocate_tensor(self.a_dtype, x.outer, 1024, x.inner) for x in layouts]
         warp = Warp(arguments, self.tiling.staging, smem, _MATH_WARPS, index)
         pipeline = self.make_ab_pipeline(mma, cute.make_layout((1, *self.cluster_shape_mnk)))
-        pipeline_init_arrive(cluster_shape_mn=(_PAIR, 1), is_relaxed=True)
-        pipeline_init_wait(cluster_shape_mn=(_PAIR, 1))
+        pipeline_init_arrive(cluster_shape_mn=(PAIR, 1), is_relaxed=True)
+        pipeline_init_wait(cluster_shape_mn=(PAIR, 1))
         follow_previous_kernel()
         arguments.skip_dead_rows(self.declared)
         arguments.skip_needless_attempt(self.declared)
@@ -129,23 +148,7 @@ class GemmProgram(GemmSm90):
             cute.arch.setmaxregister_increase(self.num_regs_mma)
             self._multiply(warp, index, pipeline, mma, stages)
 
-    # ---- The order of tiles ---------------------------------------------------------------------
-
-    def _bands(self, arguments: Arguments) -> Register:
-        return divide(arguments.rows + _PAIR * self.tiling.rows - 1, _PAIR * self.tiling.rows)[0]
-
-    def _items(self, arguments: Arguments) -> tuple[Register, Register, Register]:
-        """The range of work items that this pair of blocks takes."""
-        first, step = cute.arch.block_idx()[0] >> 1, cute.arch.grid_dim()[0] >> 1
-        return first, self._bands(arguments) * self.starts[-1], step
-
-    def _locate(self, arguments: Arguments, item: Register) -> tuple[Register, Register]:
-        """The tile's numbers down and across. Neighbours in time share operands in L2."""
-        group, across = self.tiling.group, self.starts[-1]
-        lap, rest = divide(item, group * across)
-        column, band = divide(rest, lesser(group, self._bands(arguments) - lap * group))
-        column = choose((lap & 1) == 0, column, across - 1 - column)
-        return (lap * group + band) * _PAIR + (cute.arch.block_idx()[0] & 1), column
+    # ---- A tile's stages -------------------------------------------------------------------------
 
     def _branches(self, column: Register) -> Iterator[tuple[Segment, Register]]:
         """Trace the loop's body once per segment, each under its own condition."""
@@ -163,12 +166,17 @@ class GemmProgram(GemmSm90):
             return divide(arguments.buffers[left.buffer].rows + DEPTH - 1, DEPTH)[0]
         return -(-inner // DEPTH)
 
+    def _segment_depth(self, arguments: Arguments, segment: Segment) -> Register:
+        return Int32(sum(self._depth(arguments, x) for x in segment.left))
+
     def _total_depth(self, arguments: Arguments, column: Register) -> Register:
-        depths = [sum(self._depth(arguments, x) for x in s.left) for s in self.segments]
-        total = Int32(depths[0])
-        for start, depth in zip(self.starts[1:], depths[1:], strict=False):
-            total = choose(column >= start, Int32(depth), total)
+        total, *others = (self._segment_depth(arguments, x) for x in self.segments)
+        for start, depth in zip(self.starts[1:], others, strict=False):
+            total = choose(column >= start, depth, total)
         return total
+
+    def _stagger(self, arguments: Arguments, segment: Segment) -> Register:
+        return lesser(self.tiling.stagger, self._depth(arguments, segment.left[0]))
 
     def _state(self, done: Register, producer: bool) -> Any:
         lap, stage = divide(done, self.ab_stage)
@@ -179,32 +187,54 @@ class GemmProgram(GemmSm90):
     def _load(self, warp: Warp, pipeline: Any, sources: dict[Any, Any], stages: list[Any]) -> None:
         arguments, done = warp.arguments, variables(Int32(0))
 
-        def copier(factor: Factor, right: bool, length: int, tile: Register, slot: int) -> Any:
+        def copier(factor: Factor, right: bool, length: int, tile: Register, slot: int) -> _Copy:
             atom, tensor = sources[factor, right, length]
-            shared = {"cluster_shape": (_PAIR, 1), "multicast_dim": "N" if right else "M"}
+            shared = {"cluster_shape": (PAIR, 1), "multicast_dim": "N" if right else "M"}
             target = cute.local_tile(stages[right], (length, DEPTH), (slot, 0, None))
             source = cute.local_tile(tensor, (length, DEPTH), (tile, None))
-            return tma_get_block_copy_fn(atom, source, target, shared)
+            return tma_get_block_copy_fn(atom, source, target, shared)  # type: ignore[no-any-return]
 
-        for item in loop(*self._items(arguments)):
-            row, column = self._locate(arguments, item)
+        def rows(left: Factor, row: Register, group: int) -> _Copy:
+            return copier(left, False, self.height, divide(row, self.height)[0] + group, group)
+
+        def columns(segment: Segment, i: int, tile: Register) -> list[_Copy]:
+            width = self.tiling.width(segment)
+            return [copier(xs[i], True, width, tile, j) for j, xs in enumerate(segment.right)]
+
+        def excuse(stage: Register, slot: Register, tma_bar_ptr: Any) -> None:
+            """Stand in for the rows, and the release, of a warp group that sits a stage out."""
+            barriers = tma_bar_ptr, pipeline.sync_object_empty.get_barrier(slot)
+            size = HALF * DEPTH * ITEM_BYTES[self.tiling.dtype]
+            text = _EXCUSE.format(size=size, warps=PAIR * _MATH_WARPS // 2)
+            with cute.arch.elect_one():
+                asm(text, [], *(Int32(x.toint()) for x in barriers))
+
+        def stream(copies: list[_Copy], count: Register) -> None:
+            self.load_tma(pipeline, self._state(done[0], True), copies, Int32(count))
+            done[0] += count
+
+        order = Order(self.tiling, arguments.rows, self.starts[-1])
+        for item in loop(order.first, order.stop, order.step):
+            row, column = order.locate(item)
             for segment, tile in self._branches(column):
-                width = self.tiling.width(segment)
+                stagger = self._stagger(arguments, segment)
                 for i, left in enumerate(segment.left):
-                    copies = [copier(left, False, self.tiling.rows, row, 0)]
-                    copies += [
-                        copier(xs[i], True, width, tile, j) for j, xs in enumerate(segment.right)
-                    ]
-                    depth = self._depth(arguments, left)
+                    copies, depth = [rows(left, row, 0)], self._depth(arguments, left)
+                    if not self.pingpong:
+                        alone = choose(item < order.whole, Int32(0) if i else stagger, depth)
+                        copies.append(_switching(alone, excuse, rows(left, row, 1)))
+                    copies += columns(segment, i, tile)
                     if i == len(segment.left) - 1:
                         copies.append(self._prefetcher(warp, segment, row, tile, depth))
-                    self.load_tma(pipeline, self._state(done[0], True), copies, Int32(depth))
-                    done[0] += depth
+                    stream(copies, depth)
+                if self.tiling.stagger:  # the second group catches up on the first stages
+                    copies = [excuse, rows(segment.left[0], row, 1), *columns(segment, 0, tile)]
+                    stream(copies, choose(item < order.whole, stagger, 0))
         pipeline.producer_tail(self._state(done[0], True))
 
     def _prefetcher(
         self, warp: Warp, segment: Segment, row: Register, tile: Register, depth: Register
-    ) -> Callable[..., None]:
+    ) -> _Copy:
         lead = min(_LEAD, depth) if isinstance(depth, int) else _LEAD
         rows, chunks = self.tiling.rows, self.tiling.width(segment) // segment.chunk
 
@@ -219,7 +249,7 @@ class GemmProgram(GemmSm90):
                     each = -(-rows * lines // (32 * lead))
                     for i in range(each):
                         down, across = divide((turn * each + i) * 32 + warp.lane, lines)
-                        r = row * rows + down
+                        r = row + down
                         c = across * line + (0 if span.period else tile * (chunks * span.chunk))
                         buffer = warp.arguments.buffers[span.buffer]
                         inside = (down < rows) & (r < buffer.rows) & (c < span.width)
@@ -236,29 +266,44 @@ class GemmProgram(GemmSm90):
         share = mma.get_slice(0 if self.pingpong else group * 128)
         accumulator, a, b = partition_fragment_ABC(share, self.cta_tile_shape_mnk, *stages)
         multiply = functools.partial(gemm_w_idx, mma, accumulator, a, b)
-        first, stop, step = self._items(arguments)
-        if self.pingpong:
+        # A barrier shows only the parity of its lap, so a group that skips stages waits its turn.
+        takes_turns = self.pingpong or self.tiling.stagger
+        if takes_turns:
             with when(group == 0):
                 self.pingpong_barrier_arrive(0, "mma")
-        turns, height = (2, 64) if self.pingpong else (1, 128)
-        offset = (index & (height // STRIP - 1)) * STRIP
-        for item in loop(first + (group * step if self.pingpong else 0), stop, turns * step):
+
+        def mainloop(segment: Segment) -> None:
+            depth = self._segment_depth(arguments, segment)
+            stagger = self._stagger(arguments, segment)
+            turn = variables(choose(group == 0, stagger, depth))  # ends with its last stage alone
+
+            def issue(**stage: Any) -> None:
+                multiply(**stage)
+                if self.tiling.stagger:
+                    turn[0] -= 1
+                    with when(turn[0] == 0):
+                        self.pingpong_barrier_arrive(1 - group, "mma")
+
+            if takes_turns:
+                self.pingpong_barrier_sync(group, "mma")
+            state = self._state(done[0] + group * stagger, False)
+            self.mma(pipeline, state, issue, accumulator, None, depth, group)
+            done[0] += depth + stagger
+
+        order = Order(self.tiling, arguments.rows, self.starts[-1])
+        if self.pingpong:
+            items = loop(order.first + group * order.step, order.stop, 2 * order.step)
+            offsets = [(index & 3) * STRIP + r for r in range(0, self.tiling.rows, HALF)]
+        else:
+            items = loop(order.first, choose(group == 0, order.stop, order.whole), order.step)
+            offsets = [index * STRIP]
+        for item in items:
             if self.pingpong:  # skip the stages that the other group uses
-                with when(item > first):
-                    done[0] += self._total_depth(arguments, self._locate(arguments, item - step)[1])
-            row, column = self._locate(arguments, item)
-            rows = [row * self.tiling.rows + offset + r for r in range(0, self.tiling.rows, height)]
-
-            def mainloop(column: Register = column) -> None:
-                depth = self._total_depth(arguments, column)
-                if self.pingpong:
-                    self.pingpong_barrier_sync(group, "mma")
-                self.mma(
-                    pipeline, self._state(done[0], False), multiply, accumulator, None, depth, group
-                )
-                done[0] += depth
-
+                with when(item > order.first):
+                    done[0] += self._total_depth(arguments, order.locate(item - order.step)[1])
+            row, column = order.locate(item)
             for segment, tile in self._branches(column):
+                rows = [row + offset for offset in offsets]
                 self._tile(warp, segment, rows, tile, mainloop, accumulator)
         warp.drain()
 
@@ -268,7 +313,7 @@ class GemmProgram(GemmSm90):
         segment: Segment,
         rows: list[Register],
         tile: Register,
-        mainloop: Callable[[], None],
+        mainloop: Callable[[Segment], None],
         accumulator: Any,
     ) -> None:
         width = self.tiling.width(segment)
@@ -284,7 +329,7 @@ class GemmProgram(GemmSm90):
         if self.pingpong:  # waiting is free here, and registers are scarce later
             for strip in strips:
                 strip.begin()
-        mainloop()
+        mainloop(segment)
         for m, strip in enumerate(strips):
             if not self.pingpong:
                 strip.begin()

@@ -203,7 +203,11 @@ class Staging:
 
 @dataclass(frozen=True)
 class GemmTiling:
-    """Pairs of blocks share a tile of the right operand and take `rows` rows each."""
+    """Pairs of blocks share a tile of the right operand and take `rows` rows each.
+
+    Without `pingpong`, two warp groups take half of the rows each. The first runs `stagger` stages
+    alone, and the second repeats those alone at the end. Each hides the other's epilogue then.
+    """
 
     dtype: str
     rows: int
@@ -212,6 +216,7 @@ class GemmTiling:
     stages: int
     group: int  # pairs of blocks that go down the rows before the next column of tiles starts
     staging: Staging
+    stagger: int = 0
 
     def width(self, segment: Segment) -> int:
         """Columns of each accumulator in one tile."""
