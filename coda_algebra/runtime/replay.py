@@ -67,9 +67,12 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
+    whole: bool
 
     def of(self, memory: Sequence[Tensor]) -> Tensor:
         x = memory[self.tensor]
+        if self.whole:
+            return x
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 
@@ -171,7 +174,6 @@ class _Layout:
     def tape(self, recorder: _Recorder, results: Sequence[Tensor]) -> Tape | None:
         for x in results:
             self._own(x)
-        kept = len(self.tensors)
         for x in (x for kernel, _, operands in recorder.work if not kernel for x in operands):
             self._own(x)
         work = [
@@ -184,8 +186,8 @@ class _Layout:
             self.tensors.append(torch.empty(self.shared, dtype=torch.uint8, device="meta"))
         if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
             return None
-        whole, shown = list(map(self._view, self.tensors[:kept])), list(map(self._view, results))
-        views = list(dict.fromkeys(view for view in shown if view not in whole))
+        shown = list(map(self._view, results))
+        views = list(dict.fromkeys(view for view in shown if not view.whole))
         positions = {view: i for i, view in enumerate(views, len(self.tensors))}
         allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in self.tensors[self.given :]]
         return Tape(allocations, work, views, [positions.get(x, x.tensor) for x in shown])
@@ -199,7 +201,11 @@ class _Layout:
             self.tensors.append(x if whole else x.as_strided((count,), (1,), 0))
 
     def _view(self, x: Tensor) -> View:
-        return View(self.numbers[_storage(x)], tuple(x.shape), x.stride(), int(x.storage_offset()))
+        number = self.numbers[_storage(x)]
+        own, whole = (
+            (tuple(y.shape), y.stride(), int(y.storage_offset())) for y in (x, self.tensors[number])
+        )
+        return View(number, *own, own == whole)
 
     def _pointers(self, matrices: Sequence[Tensor]) -> list[tuple[int, int, int]]:
         pointers = []
