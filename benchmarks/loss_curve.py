@@ -1,15 +1,16 @@
 """Train a small Llama on real text with eager PyTorch, torch.compile and coda_algebra.
 
 All three start from the same weights and see the same batches: the words of the help topics that
-ship with Python. Weights are float32, under bf16 autocast. A fourth run without autocast shows how
-far rounding alone moves the curve. Writes loss_curve.json and loss_curve.png.
+ship with Python. Weights are float32 under bf16 autocast, or bf16 themselves. A fourth run in
+float32 shows how far rounding alone moves the curve. Writes a JSON file and a picture.
 
-    python benchmarks/loss_curve.py FOLDER
+    python benchmarks/loss_curve.py FOLDER [--weights bfloat16]
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import json
 import multiprocessing
@@ -51,7 +52,7 @@ def batches(steps: int, device: str) -> torch.Tensor:
     return text[starts + torch.arange(SEQUENCE)].to(device)
 
 
-def train(model: Any, data: torch.Tensor, autocast: bool = True) -> list[float]:
+def train(model: Any, data: torch.Tensor, autocast: bool) -> list[float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARMUP, total_iters=WARMUP)
     losses = []
@@ -81,26 +82,30 @@ def mean_distances(runs: list[dict[str, list[float]]], origin: str) -> dict[str,
 
 
 @functools.cache
-def contenders() -> tuple[Any, dict[str, Any]]:
-    model = hf.AutoModelForCausalLM.from_config(CONFIG).to(DEVICE).train()
-    return model, {name: wrap(model) for name, wrap in CONTENDERS.items()} | {FLOAT32: model}
+def contenders(weights: str) -> dict[str, Any]:
+    model, exact = (
+        hf.AutoModelForCausalLM.from_config(copy.copy(CONFIG), dtype=dtype).to(DEVICE).train()
+        for dtype in (weights, "float32")
+    )
+    return {name: wrap(model) for name, wrap in CONTENDERS.items()} | {FLOAT32: exact}
 
 
-def curves(steps: int, seed: int) -> dict[str, list[float]]:
-    model, wrapped = contenders()
+def curves(weights: str, steps: int, seed: int) -> dict[str, list[float]]:
+    wrapped = contenders(weights)
     torch.manual_seed(seed)
     start, data = hf.AutoModelForCausalLM.from_config(CONFIG).state_dict(), batches(steps, DEVICE)
     losses = {}
     for name, contender in wrapped.items():
-        model.load_state_dict(start)
-        losses[name] = train(contender, data, autocast=name != FLOAT32)
+        wrapped["eager"].load_state_dict(start)
+        wrapped[FLOAT32].load_state_dict(wrapped["eager"].state_dict())
+        losses[name] = train(contender, data, autocast=weights == "float32" and name != FLOAT32)
     assert DEVICE == "cpu" or counts["launches"], "no generated kernel was launched"
     return losses
 
 
-def measure(steps: int, seeds: int) -> dict[str, Any]:
+def measure(weights: str, steps: int, seeds: int) -> dict[str, Any]:
     with multiprocessing.get_context("spawn").Pool(min(seeds, PROCESSES)) as pool:
-        runs = pool.map(functools.partial(curves, steps), range(seeds), chunksize=1)
+        runs = pool.map(functools.partial(curves, weights, steps), range(seeds), chunksize=1)
     summary = {
         "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU",
         "torch": torch.__version__,
@@ -132,14 +137,15 @@ def draw(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--weights", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=32, help="the picture shows the first")
     parser.add_argument("--redraw", action="store_true", help="only draw the folder's JSON again")
     options = parser.parse_args()
-    record = options.folder / "loss_curve.json"
+    record = options.folder / f"loss_curve_{options.weights}.json"
     if not options.redraw:
         options.folder.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(measure(options.steps, options.seeds)))
+        record.write_text(json.dumps(measure(options.weights, options.steps, options.seeds)))
     draw(json.loads(record.read_text()), record.with_suffix(".png"))
 
 
