@@ -34,8 +34,9 @@ def warm(job):
         options = {"configs": CONFIGS[:2]} if job[0] == "layer" else {}
         case = cases.SUITES[job[0]][job[1]]
         case = case.args[0] if job[0] == "tuning" else case  # a search needs the GPU to itself
-        for step in case(**options).values():
-            step()
+        for name, step in case(**options).items():
+            if name not in ("floor", "eager"):  # they compile nothing, and take the most memory
+                step()
 
 
 def row_of(suite, work):
