@@ -228,5 +228,5 @@ def _epilogue(group: Group, tiling: GemmTiling) -> float:
     added = stored if left.rows == ROWS and left.transposed else 0  # to a loop's total
     crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
     maxima = sum(sink.target.how in ("sumexp", "guard") for sink in group.sinks)
-    traffic = 45 * loaded + 40 * stored * crowding + (45 if tiling.pingpong else 70) * added
+    traffic = 45 * loaded + 40 * stored * crowding + (70 if tiling.pingpong else 25) * added
     return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)
