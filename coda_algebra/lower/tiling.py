@@ -191,7 +191,7 @@ def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
 
 
 def _cost(body: Body, choice: Choice) -> float:
-    """Time per row, in multiply-adds. The constants are fitted on an H200.
+    """Time per row, in multiply-adds. The constants are fitted on an H200, and `added`'s on an H100.
 
     Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
     multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
