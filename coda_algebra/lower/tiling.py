@@ -191,7 +191,7 @@ def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
 
 
 def _cost(body: Body, choice: Choice) -> float:
-    """Time per row, in multiply-adds. The constants are fitted on an H200, and `added`'s on an H100.
+    """Time per row, in multiply-adds. The constants are fitted on an H200.
 
     Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
     multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
@@ -223,7 +223,10 @@ def _work(group: Group) -> float:
 
 
 def _epilogue(group: Group, tiling: GemmTiling) -> float:
-    """The time for one element of an accumulator, as so many multiply-adds."""
+    """The time for one element of an accumulator, as so many multiply-adds.
+
+    Adding to a loop's total is priced for an H100, where narrow tiles do it much more slowly.
+    """
     (loaded, stored), left = _traffic(group), chain(group)[0]
     added = stored if left.rows == ROWS and left.transposed else 0  # to a loop's total
     crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
