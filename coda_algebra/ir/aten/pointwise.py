@@ -109,6 +109,8 @@ def power_of_positive(base: Operand, exponent: Operand) -> Node:
 @translates("clamp clip")
 def clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
     x, low, high = aligned(x, min, max)
+    if isinstance(low, Node) and high is not None and b.detach(low) is not low:
+        low = b.where(b.lt(low, high), low, b.detach(low))  # equal bounds get no gradient
     if low is not None:
         x = b.where(b.lt(x, low), low, x)
     return x if high is None else b.where(b.gt(x, high), high, x)
@@ -237,8 +239,8 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "erfc": lambda x: 1 - b.erf(x),
     "special_ndtr": lambda x: (b.erf(x * math.sqrt(0.5)) + 1) / 2,
     "tan": lambda x: b.sin(x) / b.cos(x),
-    "sinh": lambda x: (b.exp(x) - b.exp(-x)) / 2,
-    "cosh": lambda x: (b.exp(x) + b.exp(-x)) / 2,
+    "sinh": lambda x: (b.exp(x) - b.exp(x * -1.0)) / 2,
+    "cosh": lambda x: (b.exp(x) + b.exp(x * -1.0)) / 2,
     "hypot": lambda x, y: c.sqrt(x**2 + y**2),
     "lerp": lambda x, y, weight: x + weight * (y - x),
     "relu6": lambda x: _hardtanh(x, 0, 6),
