@@ -69,12 +69,13 @@ def beats_cublas(body: Body) -> bool:
 def filled(rows: int, columns: int) -> float:
     """The share of the GPU that a GEMM with a result of this size can keep busy."""
     bands, area = -(-rows // BAND), rows * columns / BAND
-    return max(area / (tile * _rounded_up(bands * -(-columns // tile))) for tile in _GOOD_TILES)
+    return max(area / (tile * _PAIRS * _waves(bands * -(-columns // tile))) for tile in _GOOD_TILES)
 
 
-def _rounded_up(pairs: int) -> int:
-    """Pairs of tiles, in whole waves."""
-    return _PAIRS * -(-pairs // _PAIRS)
+def _waves(pairs: int, half: float = 1) -> float:
+    """The time of so many pairs of tiles. A last wave that is at most half full takes `half`."""
+    whole, last = divmod(pairs, _PAIRS)
+    return whole + (half if 0 < 2 * last <= _PAIRS else last > 0)
 
 
 def _row_counts(body: Body) -> Sequence[int]:
@@ -181,13 +182,9 @@ def _bands_at_once(body: Body, columns: int) -> int:
 
 def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
     """The share of the GPU's waves that is filled, at typical row counts if they vary."""
-    half = 1 if tiling.pingpong else 0.5 + 16 / tiling.columns  # the time of a wave of halves
-
-    def share(pairs: int) -> float:
-        waves, last = divmod(pairs, _PAIRS)
-        return pairs / _PAIRS / (waves + (last and (half if 2 * last <= _PAIRS else 1)))
-
-    return statistics.fmean(share(-(-rows // BAND) * tiles_across) for rows in _row_counts(body))
+    half = 1 if tiling.pingpong else 0.5 + 16 / tiling.columns
+    pairs = [-(-rows // BAND) * tiles_across for rows in _row_counts(body)]
+    return statistics.fmean(n / _PAIRS / _waves(n, half) for n in pairs)
 
 
 def _cost(body: Body, choice: Choice) -> float:

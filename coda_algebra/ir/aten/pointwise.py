@@ -239,7 +239,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "erfc": lambda x: 1 - b.erf(x),
     "special_ndtr": lambda x: (b.erf(x * math.sqrt(0.5)) + 1) / 2,
     "tan": lambda x: b.sin(x) / b.cos(x),
-    "sinh": lambda x: (b.exp(x) - b.exp(x * -1.0)) / 2,
+    "sinh": lambda x: (b.exp(x) - b.exp(x * -1.0)) / 2,  # booleans have no `-x`
     "cosh": lambda x: (b.exp(x) + b.exp(x * -1.0)) / 2,
     "hypot": lambda x, y: c.sqrt(x**2 + y**2),
     "lerp": lambda x, y, weight: x + weight * (y - x),
