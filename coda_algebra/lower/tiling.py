@@ -14,6 +14,8 @@ from coda_algebra.lower.device.operands import (
     BAND,
     DEPTH,
     MANY_PARTS,
+    PAIRS,
+    RUN,
     SHARED_BYTES,
     STRIP,
     ColumnTiling,
@@ -28,11 +30,11 @@ from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
-_RATES = {16: 4, 64: 1.4, 128: 1.045, 192: 1.03, 256: 0.985}  # of a mainloop, by its columns
-_PAIRS = 66  # of multiprocessors
-_STAGGER = 6  # stages; a group alone takes more energy for each multiply
-_GROUP = 8  # bands, which makes a wave's tiles about a square
+_RATES = {16: 4, 64: 1.4, 128: 1.04, 160: 1.035, 192: 1.015, 256: 1}  # of a mainloop, by columns
+_STAGGER = 10  # stages; a group alone takes more energy for each multiply
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
+_LINE_BYTES = 128  # of L2, which adds to whole lines faster
+_KEPT_BYTES = 8 << 20  # of a right operand stay in L2 while rows and results pass through
 
 
 class Choice(NamedTuple):
@@ -69,13 +71,13 @@ def beats_cublas(body: Body) -> bool:
 def filled(rows: int, columns: int) -> float:
     """The share of the GPU that a GEMM with a result of this size can keep busy."""
     bands, area = -(-rows // BAND), rows * columns / BAND
-    return max(area / (tile * _PAIRS * _waves(bands * -(-columns // tile))) for tile in _GOOD_TILES)
+    return max(area / (tile * PAIRS * _waves(bands * -(-columns // tile))) for tile in _GOOD_TILES)
 
 
 def _waves(pairs: int, half: float = 1) -> float:
     """The time of so many pairs of tiles. A last wave that is at most half full takes `half`."""
-    whole, last = divmod(pairs, _PAIRS)
-    return whole + (half if 0 < 2 * last <= _PAIRS else last > 0)
+    whole, last = divmod(pairs, PAIRS)
+    return whole + (half if 0 < 2 * last <= PAIRS else last > 0)
 
 
 def _row_counts(body: Body) -> Sequence[int]:
@@ -150,6 +152,7 @@ def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
     if len(forms) > 1:
         raise Refused("its GEMMs differ in dtype or in which operands are transposed")
     _, depth_major, dtype = forms.pop()
+    box = _LINE_BYTES if any(map(_adds, body.groups)) else _BOX_BYTES
     for columns in range(256, 15, -16):
         # Each block of a pair loads half of an accumulator's share of the right operand.
         grain = 16 if depth_major else 64
@@ -160,35 +163,41 @@ def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
             continue
         for pingpong in (False, True) if columns <= 192 else (False,):
             stage = (128 + columns) * DEPTH * 2
-            most = min(7, (SHARED_BYTES - 33 * 1024) // stage)
+            most = min(7, (SHARED_BYTES - 25 * 1024) // stage)
             chunks = [
                 max(c for c in range(g.unit, max(g.unit, 32) + 1, g.unit) if w % c == 0)
                 for w, g in zip(widths, body.groups, strict=True)
             ]
             for stages in (most, most - 1):
-                slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * _BOX_BYTES)
+                slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * box)
                 tiling = GemmTiling(
-                    storage(dtype), 128, columns, pingpong, stages, _bands_at_once(body, columns),
-                    _staging(body, _BOX_BYTES, slots), 0 if pingpong else stagger,
+                    storage(dtype), 128, columns, pingpong, stages, _slab(body, columns),
+                    _staging(body, box, slots), 0 if pingpong else stagger,
                 )  # fmt: skip
-                yield Choice(tiling, chunks, _BOX_BYTES)
+                yield Choice(tiling, chunks, box)
 
 
-def _bands_at_once(body: Body, columns: int) -> int:
-    """One, if a wave that spans all columns reads fewer of the operands than a square one."""
-    total = sum(group.width * len(group.products) for group in body.groups)
-    return 1 if BAND + total <= _GROUP * BAND + (_PAIRS / _GROUP + 1) * columns else _GROUP
+def _slab(body: Body, columns: int) -> int:
+    """Two runs, if L2 can keep their right operand. A loop's chunk keeps its left one there."""
+    size = 2 * RUN * columns * max(_depth(body, group) for group in body.groups) * 2
+    return 2 * RUN if size <= _KEPT_BYTES and not body.chunk else RUN
+
+
+def _adds(group: Group) -> bool:
+    """Whether its result is added to a loop's total."""
+    left = chain(group)[0]
+    return left.rows == ROWS and left.transposed
 
 
 def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
     """The share of the GPU's waves that is filled, at typical row counts if they vary."""
     half = 1 if tiling.pingpong else 0.5 + 16 / tiling.columns
     pairs = [-(-rows // BAND) * tiles_across for rows in _row_counts(body)]
-    return statistics.fmean(n / _PAIRS / _waves(n, half) for n in pairs)
+    return statistics.fmean(n / PAIRS / _waves(n, half) for n in pairs)
 
 
 def _cost(body: Body, choice: Choice) -> float:
-    """Time per row, in multiply-adds. The constants are fitted on an H200.
+    """Time per row, in multiply-adds. The constants are fitted on an H100.
 
     Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
     multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
@@ -196,19 +205,20 @@ def _cost(body: Body, choice: Choice) -> float:
     tiling = choice.tiling
     assert isinstance(tiling, GemmTiling)
     rate = float(numpy.interp(tiling.columns, list(_RATES), list(_RATES.values())))
-    rate += {3: 0.03, 4: 0.002, 5: 0.001}.get(tiling.stages, 0)
+    rate += 0.03 * (tiling.stages == 3) + 0.012 * (tiling.stages * tiling.columns < 768)
+    rate -= 0.001 * tiling.stages  # more stages ride out slow loads
     loads, stores = _boxes(body, choice.chunks, choice.box_bytes)
     cramped = stores > tiling.staging.stores or loads > tiling.staging.loads
     total, tiles = 0.0, 0
     for group, chunk in zip(body.groups, choice.chunks, strict=True):
         mainloop = rate * _depth(body, group)
-        epilogue = _epilogue(group, tiling) * (1.1 if cramped else 1) * max(1, 32 / chunk)
+        epilogue = _epilogue(group, tiling) * (1.03 if cramped else 1) * max(1, 32 / chunk)
         if tiling.pingpong:
             held = min(112, chunk * (_traffic(group)[0] + 1) / 4 + _work(group))
             mainloop *= 1 + 0.01 * max(0, tiling.columns + held - 232)  # registers spill
             time = max(mainloop, 2 * epilogue) + 0.45 * epilogue
         else:
-            time = mainloop + 0.9 * (70 + epilogue)
+            time = mainloop + 0.9 * (50 + epilogue)
         across = -(-group.width * len(group.products) // tiling.columns)
         total, tiles = total + across * tiling.columns * time, tiles + across
     return total / _busy(body, tiling, tiles) ** 0.7
@@ -220,13 +230,9 @@ def _work(group: Group) -> float:
 
 
 def _epilogue(group: Group, tiling: GemmTiling) -> float:
-    """The time for one element of an accumulator, as so many multiply-adds.
-
-    Adding to a loop's total is priced for an H100, where narrow tiles do it much more slowly.
-    """
-    (loaded, stored), left = _traffic(group), chain(group)[0]
-    added = stored if left.rows == ROWS and left.transposed else 0  # to a loop's total
+    """The time for one element of an accumulator, as so many multiply-adds."""
+    loaded, stored = _traffic(group)
     crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
-    maxima = sum(sink.target.how in ("sumexp", "guard") for sink in group.sinks)
-    traffic = 45 * loaded + 40 * stored * crowding + (70 if tiling.pingpong else 25) * added
+    maxima = sum(sink.target.how == "sumexp" for sink in group.sinks)
+    traffic = 45 * loaded + 40 * stored * crowding + 25 * stored * _adds(group)
     return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)

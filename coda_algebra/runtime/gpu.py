@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import importlib.util
@@ -23,6 +24,8 @@ from coda_algebra.runtime.replay import Replayed
 
 __all__ = ["counts", "entries", "executors", "imported", "is_hopper"]
 
+_FOR_THE_COMPILER = ("cutlass", "coda_algebra.lower.device.values")
+
 
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
@@ -39,13 +42,21 @@ def imported(source: str) -> ModuleType:
     if name not in sys.modules:
         path = cache_folder() / f"{name}.py"
         write_whole(path, source.encode())
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(_for_the_host(source), path, "exec"), vars(module))
         build(module)
         sys.modules[name] = module
     return sys.modules[name]
+
+
+def _for_the_host(source: str) -> ast.Module:
+    """Only the compiler's process calls a kernel's functions, so only it imports what they need."""
+    tree = ast.parse(source)
+    tree.body = [x for x in tree.body if getattr(x, "module", None) not in _FOR_THE_COMPILER]
+    for function in (x for x in tree.body if isinstance(x, ast.FunctionDef)):
+        function.decorator_list.clear()
+    return tree
 
 
 class Entry(NamedTuple):

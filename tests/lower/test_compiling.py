@@ -9,6 +9,7 @@ from kernel_cases import CASES, residual_norm_swiglu
 
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device import build
+from coda_algebra.lower.device.loading import Launcher
 from coda_algebra.lower.expressions import VOCABULARY, has_spelling
 from coda_algebra.runtime import gpu
 
@@ -58,7 +59,7 @@ def test_processes_share_a_cache_that_a_killed_one_left_behind(tmp_path, monkeyp
     monkeypatch.setenv("CODA_CACHE", str(tmp_path))
     schedule = CASES["interleaved_gate"]()
     (path,) = declared(schedule, monkeypatch)
-    path.with_suffix(".partial.o").write_bytes(b"half an object file")
+    path.with_suffix(".1.partial").write_bytes(b"half an object file")
     path.with_suffix(".lock").touch()
     script = (
         "import sys; from coda_algebra.runtime import gpu;"
@@ -69,6 +70,23 @@ def test_processes_share_a_cache_that_a_killed_one_left_behind(tmp_path, monkeyp
     ranks = [subprocess.Popen(command) for _ in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0]
     assert list(tmp_path.glob("*.o")) == [path]
+
+
+def test_only_the_compilers_process_imports_the_compiler():
+    script = (
+        "import sys; from coda_algebra.runtime import gpu;"
+        "from coda_algebra.lower.device import build;"
+        "[kernel.load() for kernel in build.kernels_of(gpu.imported(sys.argv[1])).values()];"
+        "assert not {'cutlass', 'quack'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", script, lowering.source([CASES["interleaved_gate"]()])]
+    assert subprocess.run(command).returncode == 0
+
+
+def test_a_damaged_entry_is_an_error_that_names_it(tmp_path):
+    (path := tmp_path / "coda_damaged.o").write_bytes(b"half an object file")
+    with pytest.raises(RuntimeError, match=r"coda_damaged\.o did not load"):
+        Launcher(path, 2)
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):

@@ -41,9 +41,9 @@ def test_the_pairs_take_each_part_of_the_result_once(monkeypatch):
     for name, value in (plain | {"cute": SimpleNamespace(arch=arch)}).items():
         monkeypatch.setattr(order, name, value)
     for _ in range(200):
-        pingpong, rows, across = pick.random() < 0.3, pick.randint(1, 6000), pick.randint(1, 20)
-        tiling = GemmTiling("bf16", 128, 128, pingpong, 4, pick.choice([1, 8]), Staging(0, 0, 0))
-        pairs = min(pick.choice([57, 66]), order.most_items(tiling, rows, across))
+        pingpong, rows, across = pick.random() < 0.3, pick.randint(1, 6000), pick.randint(1, 40)
+        tiling = GemmTiling("bf16", 128, 128, pingpong, 4, pick.choice([8, 16]), Staging(0, 0, 0))
+        pairs = min(pick.choice([57, 66, 66]), order.most_items(tiling, rows, across))
         rows = pick.choice([rows, pick.randint(0, rows)])  # a loop skips rows after the launch
         taken = Counter()
         for block in range(2 * pairs):

@@ -25,9 +25,10 @@ from typing import Any
 from filelock import FileLock
 
 from coda_algebra.lower.device.kernel import Kernel, counts
+from coda_algebra.lower.device.loading import Launcher, runtime_library
 from coda_algebra.lower.device.operands import ColumnTiling, GemmTiling, RowTiling
 
-_COMPILERS = ("nvidia-cutlass-dsl", "quack-kernels", "apache-tvm-ffi")
+_COMPILERS = ("nvidia-cutlass-dsl", "quack-kernels")
 _WORKER = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("coda_generated", sys.argv[1])
@@ -59,15 +60,10 @@ def write_whole(path: Path, content: bytes) -> None:
 @functools.cache
 def toolchain() -> str:
     """A digest of the device library and the compilers."""
-    import cutlass
-
     here = Path(__file__)
     library = sorted(here.parent.glob("*.py")) if __name__.endswith(".device.build") else [here]
-    versions = [
-        platform.machine(),
-        str(cutlass.CUDA_VERSION),
-        *map(importlib.metadata.version, _COMPILERS),
-    ]
+    cuda = runtime_library().parts[-3]
+    versions = [platform.machine(), cuda, *map(importlib.metadata.version, _COMPILERS)]
     return hashlib.sha256(repr((versions, [p.read_bytes() for p in library])).encode()).hexdigest()
 
 
@@ -92,6 +88,7 @@ def build(module: ModuleType) -> None:
         log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (read by `wait`)
         # The compiler never sees a GPU, so it can fork, and it runs the same without one.
         blind = {"CUDA_VISIBLE_DEVICES": "", "QUACK_ARCH": "90", "CUTE_DSL_ARCH": "sm_90a"}
+        blind["CUTE_DSL_ENABLE_TVM_FFI"] = "0"  # `Launcher` takes plain C functions
         environment = {**os.environ, **blind, "PYTHONPATH": os.pathsep.join(sys.path)}
         home = "coda_generated" if __name__ == module.__name__ else __name__
         command = [sys.executable, "-c", _WORKER, str(module.__file__), home, *missing.values()]
@@ -110,7 +107,7 @@ def build(module: ModuleType) -> None:
         counts["compiles"] += len(missing)
     for kernel in kernels.values():
         path = entry(kernel)
-        kernel.load = functools.partial(_load, path, _building.get(path, str))
+        kernel.load = functools.partial(_load, path, kernel.count, _building.get(path, str))
 
 
 def finished(path: Path) -> Path:
@@ -125,15 +122,11 @@ def _waited(path: Path, wait: Callable[[], str]) -> Path:
     return path
 
 
-def _load(path: Path, wait: Callable[[], str]) -> Callable[..., None]:
-    return _opened(_waited(path, wait))
+def _load(path: Path, count: int, wait: Callable[[], str]) -> Launcher:
+    return _opened(_waited(path, wait), count)
 
 
-@functools.cache
-def _opened(path: Path) -> Any:
-    from cutlass import cute
-
-    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[path.stem]
+_opened = functools.cache(Launcher)
 
 
 def compile_kernels(module: ModuleType, names: Sequence[str]) -> None:
@@ -160,11 +153,7 @@ def _compile(index: int) -> None:
     with FileLock(path.with_suffix(".lock")):
         if path.exists():
             return
-        count = kernel.pointer(len(kernel.buffers)) + len(kernel.numbers)
         program = _programs()[type(kernel.tiling)](kernel)
         type(program).kernel.set_name_prefix(path.stem[:13])
-        arguments = tuple(Int64(0) for _ in range(count)), cute.runtime.make_fake_stream()
-        compiled = cute.compile(program, *arguments, options="--enable-tvm-ffi")
-        unfinished = path.with_suffix(".partial.o")
-        compiled.export_to_c(str(unfinished), function_name=path.stem)
-        unfinished.replace(path)
+        arguments = tuple(Int64(0) for _ in range(kernel.count)), cute.runtime.make_fake_stream()
+        write_whole(path, cute.compile(program, *arguments).dump_to_object(path.stem))

@@ -17,8 +17,16 @@ from quack.pipeline import PipelineStateWAdvance
 from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
-from coda_algebra.lower.device.operands import DEPTH, ITEM_BYTES, STRIP, Factor, Segment
-from coda_algebra.lower.device.order import HALF, PAIR, Order, most_items
+from coda_algebra.lower.device.operands import (
+    DEPTH,
+    FIRST_ROW,
+    ITEM_BYTES,
+    STRIP,
+    Factor,
+    Segment,
+    Tile,
+)
+from coda_algebra.lower.device.order import HALF, IN_RUNS, PAIR, Order, most_items
 from coda_algebra.lower.device.ptx import (
     Register,
     asm,
@@ -108,7 +116,7 @@ class GemmProgram(GemmSm90):
             cluster=self.cluster_shape_mnk,
             stream=stream,
             min_blocks_per_mp=1,
-            use_pdl=True,
+            use_pdl=pairs < IN_RUNS,  # an early start would take GPCs in the order they empty
         )
 
     @cute.kernel
@@ -224,13 +232,18 @@ class GemmProgram(GemmSm90):
                         alone = choose(item < order.whole, Int32(0) if i else stagger, depth)
                         copies.append(_switching(alone, excuse, rows(left, row, 1)))
                     copies += columns(segment, i, tile)
-                    if i == len(segment.left) - 1:
+                    if i == len(segment.left) - 1 and self._prefetched(segment):
                         copies.append(self._prefetcher(warp, segment, row, tile, depth))
                     stream(copies, depth)
                 if self.tiling.stagger:  # the second group catches up on the first stages
                     copies = [excuse, rows(segment.left[0], row, 1), *columns(segment, 0, tile)]
                     stream(copies, choose(item < order.whole, stagger, 0))
         pipeline.producer_tail(self._state(done[0], True))
+
+    def _prefetched(self, segment: Segment) -> list[Tile]:
+        """A loop's totals, and what the epilogue loads unless it can wait: loading comes first."""
+        loaded = [] if self.pingpong else [x for x in loaded_tiles(segment) if not x.cyclic]
+        return loaded + [x for x in segment.tiles if x.adds]
 
     def _prefetcher(
         self, warp: Warp, segment: Segment, row: Register, tile: Register, depth: Register
@@ -241,9 +254,7 @@ class GemmProgram(GemmSm90):
         def at_stage(stage: Register, *_: Any, **__: Any) -> None:
             turn = stage - (depth - lead)
             with when(turn >= 0):
-                for span in loaded_tiles(segment):
-                    if span.cyclic:
-                        continue
+                for span in self._prefetched(segment):
                     line = 128 // ITEM_BYTES[span.dtype]
                     lines = -(-(span.period or chunks * span.chunk) // line)
                     each = -(-rows * lines // (32 * lead))
@@ -253,6 +264,8 @@ class GemmProgram(GemmSm90):
                         c = across * line + (0 if span.period else tile * (chunks * span.chunk))
                         buffer = warp.arguments.buffers[span.buffer]
                         inside = (down < rows) & (r < buffer.rows) & (c < span.width)
+                        if span.adds:
+                            inside &= warp.arguments.numbers[FIRST_ROW.buffer] != 0
                         prefetch("L2", buffer.address(span.dtype, r, span.column + c), inside)
 
         return at_stage

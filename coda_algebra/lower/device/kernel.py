@@ -129,6 +129,7 @@ class Kernel:
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
         self.guard = next((x for x in operands if isinstance(x, Guard)), None)
         self.numbers += [FIRST_ROW] * (chunk is not None) + [ATTEMPT] * (self.guard is not None)
+        self.count = self.pointer(len(self.buffers)) + len(self.numbers)  # of a launch's integers
         self.load: Callable[[], Callable[..., None]] | None = None  # set by `build`
         self._compiled: Callable[..., None] | None = None
         self._needs = [_needs([x for x in operands if x.buffer == name]) for name in self.buffers]

@@ -14,6 +14,8 @@ from typing import Any, Literal
 STRIP = 16  # rows in a chunk
 DEPTH = 64  # of one stage of the mainloop
 BAND = 256  # rows that a pair of blocks takes; a loop skips rows in multiples of this
+PAIRS = 66  # of multiprocessors, on an H100 or an H200
+RUN = 8  # neighbouring tiles that go to neighbouring pairs
 MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
@@ -214,7 +216,7 @@ class GemmTiling:
     columns: int
     pingpong: bool  # two warp groups take turns: one's epilogue hides under the other's mainloop
     stages: int
-    group: int  # pairs of blocks that go down the rows before the next column of tiles starts
+    slab: int  # tiles across that go down all rows together, while L2 keeps their right operand
     staging: Staging
     stagger: int = 0
 
