@@ -21,9 +21,11 @@ from coda_algebra.lower.device.operands import (
     Guard,
     Index,
     Number,
+    Pairing,
     RowPartials,
     Rows,
     Scalar,
+    Swapping,
 )
 from coda_algebra.runtime import gpu
 from coda_algebra.runtime.replay import Replayed
@@ -93,6 +95,20 @@ def _at(address, pitch, height, width, dtype):
     return flat.as_strided((height, width), (pitch, 1))
 
 
+def _pair(flags, partners, scratch, count):
+    flags, rows = flags.flatten(), torch.arange(len(flags))
+    count[:] = live = flags.sum()
+    dead, late = rows[~flags & (rows < live)], rows[flags & (rows >= live)].flip(0)
+    rows[dead], rows[late] = late, dead
+    partners[:, 0] = rows
+
+
+def _swap(matrix, partners, count, restores):
+    if restores:
+        matrix[count.item() :] = 0
+    matrix[:] = matrix[partners[:, 0]]
+
+
 class Kernel(kernel.Kernel):
     def integers(self, rows, arguments):
         integers, matrices = super().integers(rows, arguments)
@@ -111,6 +127,10 @@ class Kernel(kernel.Kernel):
             self.given[number.buffer] = (
                 struct.unpack("f", struct.pack("i", bits))[0] if real else bits
             )
+        if isinstance(self.tiling, Pairing):
+            _pair(*self.given.values())
+        if isinstance(self.tiling, Swapping):
+            _swap(*self.given.values(), self.tiling.restores)
         if self.guard and self.given[operands.ATTEMPT.buffer] > self.given[self.guard.flag.buffer]:
             return
         for segment in self.segments:

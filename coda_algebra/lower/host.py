@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower.chunking import ROWS, on_a_chunk
@@ -15,6 +14,7 @@ from coda_algebra.lower.declarations import Declaration, InLoop
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.flattening import Matrix, count
 from coda_algebra.lower.launches import write_launch
+from coda_algebra.lower.live_rows import LIVE, LiveFirst
 from coda_algebra.lower.scope import Scope, Turn, empty
 from coda_algebra.lower.segments import Partials, Stored, analyse
 from coda_algebra.lower.tiling import beats_cublas
@@ -22,8 +22,6 @@ from coda_algebra.lower.unfused import bare_product, write_ops, write_product
 
 Lowered = Declaration | Refused | None
 """A step's kernel, or why it cannot have one, or None if PyTorch is meant to run it."""
-
-_LIVE = Matrix(ir.input("live", (1, 1), torch.int64), 1, 1)
 
 
 def lowered(
@@ -135,12 +133,14 @@ class Host:
         total, rows = scope.size(loop.sliced[0].shape[0]), scope.size(ROWS)
         turn = scope.turn = Turn(scope.names.fresh("start"), skips)
         part = f"[{turn.first_row} : {turn.first_row} + {rows}]"
-        order, inverse = self._live_first(loop) if skips else ("", "")
-        chunks = {node: self._chunk(node, part, order) for node in loop.sliced}
+        moving = LiveFirst(scope, loop) if skips else None
+        chunks = {
+            x: moving.chunk(x, part) if moving else scope.assign(x, scope.value(x)) + part
+            for x in loop.sliced
+        }
         for node in loop.stacked:
             columns = count(node.shape[1:])
-            fresh = empty(total, columns, node.dtype, boxed=True) + ".zero_()" * skips
-            name = scope.assign(node, fresh)
+            name = scope.assign(node, empty(total, columns, node.dtype, boxed=True))
             scope.matrices[node] = name, (node.shape[0], columns)
             turn.places[moved[node]] = name + part
         scope.values |= {node: scope.assign(node, "None") for node in loop.summed}
@@ -154,8 +154,8 @@ class Host:
             self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)], kernels, copies)
             self._end_turn()
 
-        for name, _ in (scope.matrices[node] for node in loop.stacked if skips):
-            code.add(f"{name} = {name}[{inverse}]")
+        if moving:
+            moving.restore()
         for node in loop.summed:
             name = scope.values[node]
             code.add(f"{name} = {name}.reshape({scope.shape(node.shape)}).to({node.dtype})")
@@ -174,28 +174,10 @@ class Host:
             return kernels
 
         if loop.live is not None:
-            kernels = attempt(_LIVE)
+            kernels = attempt(LIVE)
             if all(isinstance(kernel, Declaration) for kernel in kernels.values()):
                 return kernels, True
         return attempt(None), False
-
-    def _live_first(self, loop: Loop) -> tuple[str, str]:
-        """The variables for an order of rows that has the live ones first, and for its inverse."""
-        assert loop.live is not None
-        scope = self.scope
-        order, inverse, live = map(scope.names.fresh, ("order", "inverse", "live"))
-        scope.code.add(f"{order}, {inverse}, {live} = live_first({scope.value(loop.live)})")
-        scope.values[_LIVE.node] = live
-        return order, inverse
-
-    def _chunk(self, node: Node, part: str, order: str) -> str:
-        """An expression for a turn's rows. All are reordered at once if that costs no memory."""
-        scope = self.scope
-        if not order:
-            return scope.assign(node, scope.value(node)) + part
-        if count(node.shape[1:]) == 1 or node in scope.spent:
-            return scope.assign(node, f"{scope.value(node)}[{order}]") + part
-        return f"{scope.assign(node, scope.value(node))}[{order}{part}]"
 
     def _end_turn(self) -> None:
         """Store and add up the results that no step has put in their place."""

@@ -16,16 +16,17 @@ from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host, lowered
+from coda_algebra.lower.live_rows import MOVERS
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.scope import Scope
 from coda_algebra.lower.segments import Target
 
 _IMPORTS = {
-    "kernel": ["Kernel", "dense", "padded", "live_first", "merged", "product"],
+    "kernel": ["Kernel", "dense", "padded", "merged", "product"],
     "operands": [
         "Cell", "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling",
-        "Guard", "Index", "Number", "RowPartials", "RowTiling", "Rows", "Scalar", "Segment",
-        "Staging", "Tile",
+        "Guard", "Index", "Number", "Pairing", "RowPartials", "RowTiling", "Rows", "Scalar",
+        "Segment", "Staging", "Swapping", "Tile",
     ],
     "values": VOCABULARY,
 }  # fmt: skip
@@ -89,7 +90,8 @@ def source(schedules: Sequence[Schedule], ranks: Mapping[Step, int] | None = Non
 def definitions(schedules: Sequence[Schedule], ranks: Mapping[Step, int] | None = None) -> str:
     """The module without its imports."""
     kernels, functions = _pieces(schedules, ranks or {})
-    return "\n\n\n".join([*(kernel.text for kernel in kernels), *functions])
+    movers = [text for name, text in MOVERS.items() if any(f" {name}(" in x for x in functions)]
+    return "\n\n\n".join([*(kernel.text for kernel in kernels), *movers, *functions])
 
 
 def declared(schedule: Schedule) -> list[Declared]:

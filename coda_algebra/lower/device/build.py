@@ -26,7 +26,13 @@ from filelock import FileLock
 
 from coda_algebra.lower.device.kernel import Kernel, counts
 from coda_algebra.lower.device.loading import Launcher, runtime_library
-from coda_algebra.lower.device.operands import ColumnTiling, GemmTiling, RowTiling
+from coda_algebra.lower.device.operands import (
+    ColumnTiling,
+    GemmTiling,
+    Pairing,
+    RowTiling,
+    Swapping,
+)
 
 _COMPILERS = ("nvidia-cutlass-dsl", "quack-kernels")
 _WORKER = """
@@ -141,8 +147,15 @@ def compile_kernels(module: ModuleType, names: Sequence[str]) -> None:
 def _programs() -> dict[type, Any]:
     from coda_algebra.lower.device.gemm import GemmProgram
     from coda_algebra.lower.device.streaming import ColumnProgram, RowProgram
+    from coda_algebra.lower.device.swaps import PairingProgram, SwappingProgram
 
-    return {GemmTiling: GemmProgram, RowTiling: RowProgram, ColumnTiling: ColumnProgram}
+    return {
+        GemmTiling: GemmProgram,
+        RowTiling: RowProgram,
+        ColumnTiling: ColumnProgram,
+        Pairing: PairingProgram,
+        Swapping: SwappingProgram,
+    }
 
 
 def _compile(index: int) -> None:

@@ -30,7 +30,9 @@ from coda_algebra.lower.device.operands import (
     Guard,
     Index,
     Number,
+    Pairing,
     Segment,
+    Swapping,
     Tile,
     Tiling,
 )
@@ -103,21 +105,15 @@ class _Nameless(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def live_first(live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """An order of rows with the live ones first, its inverse, and their count. No host sync."""
-    live = live.flatten()
-    order = live.argsort(descending=True, stable=True)
-    inverse = torch.empty_like(order).scatter_(
-        0, order, torch.arange(len(live), device=live.device)
-    )
-    return order, inverse, live.sum().view(1, 1)
-
-
 class Kernel:
     """Call it with the number of rows, a matrix for each of `buffers`, and then its numbers."""
 
     def __init__(
-        self, buffers: str, tiling: Tiling, *segments: Segment, chunk: Chunk | None = None
+        self,
+        buffers: str,
+        tiling: Tiling | Pairing | Swapping,
+        *segments: Segment,
+        chunk: Chunk | None = None,
     ) -> None:
         self.buffers, self.tiling, self.segments, self.chunk = (
             buffers.split(),

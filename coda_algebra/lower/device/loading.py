@@ -1,4 +1,4 @@
-"""Loads a compiled kernel with CuTeDSL's C runtime, which spares a process the compiler's import."""
+"""Loads a compiled kernel with CuTeDSL's C runtime, so a process need not import the compiler."""
 
 from __future__ import annotations
 

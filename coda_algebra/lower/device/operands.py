@@ -19,7 +19,7 @@ RUN = 8  # neighbouring tiles that go to neighbouring pairs
 MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
-ITEM_BYTES = {"bool": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
+ITEM_BYTES = {"bool": 1, "u8": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 
 Reduction = Literal["sum", "max", "sumexp"]
 
@@ -248,6 +248,25 @@ class ColumnTiling:
 
     threads: int = 512
     columns: int = 8
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Finds each row a partner, so that swapping partners brings the live rows to the front.
+
+    The buffers are a flag for each row, the partners, two int32 of scratch for each row, and the
+    count of live rows. A row that can stay is its own partner.
+    """
+
+
+@dataclass(frozen=True)
+class Swapping:
+    """Swaps rows in place. The buffers are the matrix as bytes, the partners, and the count.
+
+    With `restores`, the live rows go back, and the dead ones become zero.
+    """
+
+    restores: bool = False
 
 
 Tiling = GemmTiling | RowTiling | ColumnTiling

@@ -40,7 +40,9 @@ from coda_algebra.lower.device.values import Value, each
 _LOADS = 16  # partials that a thread loads at once
 
 
-class _Program:
+class Program:
+    """A kernel without a mainloop."""
+
     def __init__(self, declared: Any) -> None:
         self.declared, self.tiling, self.segments = declared, declared.tiling, declared.segments
 
@@ -65,7 +67,7 @@ class _Program:
         raise NotImplementedError
 
 
-class RowProgram(_Program):
+class RowProgram(Program):
     """The warps of a few blocks share 16 rows, and take turns at each segment's chunks."""
 
     def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
@@ -115,7 +117,7 @@ class RowProgram(_Program):
         strip.finish(part)
 
 
-class ColumnProgram(_Program):
+class ColumnProgram(Program):
     """A block adds up the partials of a few columns; one thread per column does the rest."""
 
     def _starts(self) -> list[int]:
