@@ -16,6 +16,7 @@ from coda_algebra.capture.program import Program
 from coda_algebra.capture.symbols import shape_of
 from coda_algebra.capture.tokens import generalize
 from coda_algebra.capture.values import example, is_pick, operands
+from coda_algebra.capture.zero_gradients import eager_links
 from coda_algebra.ir import Node, Size
 from coda_algebra.planner import Region
 
@@ -29,6 +30,8 @@ class Traced:
     """For each output of the cut, its place among the region's. Equal values share one."""
     sizes: dict[sympy.Symbol, Size]
     """The region's symbols that no input shows as the size of an axis, in the graph's terms."""
+    links: tuple[frozenset[int], ...]
+    """For each output of the region, the inputs that eager's backward reaches from it."""
 
 
 class Regions:
@@ -85,10 +88,14 @@ class Regions:
             s: self.program.symbols.traced_value([size]) for s, size in general.sizes.items()
         }
         shown = {size for node in graph.inputs for size in node.shape}
+        links = dict.fromkeys(outputs, frozenset[int]())
+        for node, reached in zip(cut.outputs, eager_links(cut, self.program), strict=True):
+            links[values[node]] |= reached
         return Traced(
             Region(graph, self.requires_grad(cut), examples),
             tuple(outputs.index(values[node]) for node in cut.outputs),
             {symbol: size for symbol, size in general.sizes.items() if symbol not in shown},
+            tuple(links.values()),
         )
 
     def names(self, values: dict[fx.Node, Any]) -> dict[Node, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from coda_algebra.capture.program import Program
 from coda_algebra.capture.regions import Regions, Traced
 from coda_algebra.capture.symbols import hint, shape_of
 from coda_algebra.capture.values import example, operands, storages
+from coda_algebra.capture.zero_gradients import Run, with_zero_gradients
 from coda_algebra.planner import Region, plan_region
-from coda_algebra.runtime.function import Bound, bind
+from coda_algebra.runtime.function import bind
 
 
 def tolerate_any_strides(node: fx.Node, program: Program) -> None:
@@ -31,13 +32,15 @@ def tolerate_any_strides(node: fx.Node, program: Program) -> None:
             node.target = node.target.replace("view", "reshape")
 
 
-def _runner(traced: Traced) -> Callable[..., tuple[Tensor, ...]]:
+def _runner(traced: Traced) -> Run:
     """Return a function of the hidden sizes and the inputs."""
     symbols = tuple(traced.sizes)
 
     @functools.cache
-    def bound(requires_grad: tuple[bool, ...]) -> Bound:
-        return bind(plan_region(dataclasses.replace(traced.region, requires_grad=requires_grad)))
+    def bound(requires_grad: tuple[bool, ...]) -> Run:
+        schedule = plan_region(dataclasses.replace(traced.region, requires_grad=requires_grad))
+        forgotten = {i for i, needs in enumerate(requires_grad) if needs} - set(schedule.receivers)
+        return with_zero_gradients(bind(schedule), [sorted(x & forgotten) for x in traced.links])
 
     def fused_region(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, ...]:
         # The tensors themselves say what needs a gradient, not the trace's forecast of them.

@@ -186,6 +186,38 @@ def test_independent_results_have_independent_backwards():
     torch.testing.assert_close(v.grad, torch.autograd.grad((y @ v).tanh().sum(), v)[0])
 
 
+def overwritten(h, v):
+    return (h * v).copy_(h)
+
+
+def filled_later(h, v):
+    return torch.zeros_like(v).add_(h[0])
+
+
+WITHOUT_A_FORMULA = {
+    "sign": (lambda h, v: h * v.sign(), True),
+    "sign alone": (lambda h, v: (h * v).sign(), True),
+    "power": (lambda h, v: h * v**0, True),
+    "overwritten": (overwritten, True),
+    "sliced off": (lambda h, v: torch.cat([h, h * v], 1)[:, :8] * 2, True),
+    "dtype": (lambda h, v: h.type_as(v) * 2, False),
+    "shape": (filled_later, False),
+    "broadcast": (lambda h, v: torch.broadcast_tensors(h, v)[0] * 2, False),
+    "detached": (lambda h, v: (h * v).detach().add_(h), False),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_FORMULA)
+def test_a_gradient_is_zero_or_none_as_in_eager(name):
+    (tail, is_zero), (x, w), v = WITHOUT_A_FORMULA[name], operands(), leaf(8)
+    wanted, got = (
+        torch.autograd.grad(f(x, w, v).mul_(3).sum(), [x, w, v], allow_unused=True)
+        for f in (lambda x, w, v: tail(x @ w, v), ca.compile(lambda x, w, v: tail(x @ w, v)))
+    )
+    assert (wanted[2] is not None) == is_zero
+    torch.testing.assert_close(got, wanted)
+
+
 def test_running_statistics_are_updated_by_a_call_and_not_by_a_plan():
     class Net(nn.Sequential):
         def forward(self, x):
