@@ -34,7 +34,7 @@ def with_loop(
     if not inside:
         return steps
     rows = heads[0].shape[0]
-    chunk = options.loop_rows or _chunk_rows(heads[0], inside[0], sizes, options.chunk_bytes)
+    chunk = options.loop_rows or _chunk_rows(heads[0], inside, sizes, options.chunk_bytes)
     if isinstance(rows, int) and rows <= chunk:
         return steps
     start = steps.index(inside[0])
@@ -45,17 +45,20 @@ def with_loop(
     return steps if loop is None else (*before, *_skipping_dead_rows(loop), *after)
 
 
-def _chunk_rows(head: Node, first: Step, sizes: Sizes, budget: int) -> int:
+def _chunk_rows(head: Node, steps: Sequence[Step], sizes: Sizes, budget: int) -> int:
     """About as many rows as fit the budget, but fewer than all where that saves memory.
 
     Each chunk reads and writes the weight's gradient, so a chunk is no shorter than that is wide.
-    The input's gradient has few tiles, and they should fill the GPU.
+    The input's gradient has few tiles, and they should fill the GPU. A chunk may also borrow most
+    of the memory that the backward will need for rounding the weight's gradient.
     """
-    itemsize = min(x.dtype.itemsize for x in first.inputs if x.dtype.is_floating_point)
+    itemsize = min(x.dtype.itemsize for x in steps[0].inputs if x.dtype.is_floating_point)
     depth = head.inputs[0].shape[1]
     share = max(depth, ir.size_value(head.shape[0], sizes) // 4, BAND)
     power_of_two = 1 << (share - 1).bit_length()
-    wanted = min(_MOST_ROWS, budget // (head.shape[1] * itemsize), power_of_two)
+    trains = any(is_over_rows(node) for step in steps for node in step.body)
+    fitting = max(budget // (head.shape[1] * itemsize), trains * 3 * depth // 4)
+    wanted = min(_MOST_ROWS, fitting, power_of_two)
     near = [x for x in range(BAND, 4 * wanted // 3 + 1, BAND) if 4 * x >= 3 * wanted]
 
     def merit(rows: int) -> tuple[bool, int]:
