@@ -42,7 +42,7 @@ def warm(job):
 def row_of(suite, work):
     steps = cases.SUITES[suite][work]()
     peaks = {name: peak_gib(step) for name, step in steps.items() if suite == "head"}
-    times = race(steps, rounds=10 if suite == "layer" else 6, budget_ms=100)
+    times = race(steps, rounds=15 if suite in ("layer", "head") else 9, budget_ms=100)
     floor = times.pop("floor")
     ratios = {name: time / floor for name, time in times.items()}
     return {"work": work, "floor_ms": floor, "ratio": ratios, "peak_gib": peaks}

@@ -30,7 +30,7 @@ from coda_algebra.lower.segments import Body, Group
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
-_RATES = {16: 4, 64: 1.4, 128: 1.04, 160: 1.035, 192: 1.015, 256: 1}  # of a mainloop, by columns
+_RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 10  # stages; a group alone takes more energy for each multiply
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 _LINE_BYTES = 128  # of L2, which adds to whole lines faster
@@ -201,12 +201,12 @@ def _cost(body: Body, choice: Choice) -> float:
 
     Under load the GPU runs at its power limit. So a narrow tile, which moves more bytes for each
     multiply, is slower than its cycles suggest, and idle time is partly paid back by the clock.
+    The less work the stages hold, the more often the mainloop waits for a slow load.
     """
     tiling = choice.tiling
     assert isinstance(tiling, GemmTiling)
     rate = float(numpy.interp(tiling.columns, list(_RATES), list(_RATES.values())))
-    rate += 0.03 * (tiling.stages == 3) + 0.012 * (tiling.stages * tiling.columns < 768)
-    rate -= 0.001 * tiling.stages  # more stages ride out slow loads
+    rate += 0.02 * (tiling.stages == 3) + 0.02 * max(0, 1000 / tiling.stages / tiling.columns - 1)
     loads, stores = _boxes(body, choice.chunks, choice.box_bytes)
     cramped = stores > tiling.staging.stores or loads > tiling.staging.loads
     total, tiles = 0.0, 0
