@@ -111,6 +111,11 @@ class Host:
 
     def _step(self, step: Step, kernel: Lowered) -> None:
         scope = self.scope
+        for node in (viewed(x, scope.stored) for x in step.inputs):
+            if chunk := scope.turn.chunks.pop(node, ""):
+                scope.values[node] = scope.assign(node, chunk)
+                if scope.turn.skips_rows and node.rank == 2:
+                    scope.matrices[node] = scope.values[node], (ROWS, node.shape[1])
         if isinstance(kernel, Declaration):
             write_launch(scope, kernel, self.declare(kernel, step))
         elif product := bare_product(step):
@@ -134,8 +139,8 @@ class Host:
         turn = scope.turn = Turn(scope.names.fresh("start"), skips)
         part = f"[{turn.first_row} : {turn.first_row} + {rows}]"
         moving = LiveFirst(scope, loop) if skips else None
-        chunks = {
-            x: moving.chunk(x, part) if moving else scope.assign(x, scope.value(x)) + part
+        turn.chunks = {
+            moved[x]: moving.chunk(x, part) if moving else scope.assign(x, scope.value(x)) + part
             for x in loop.sliced
         }
         for node in loop.stacked:
@@ -148,9 +153,7 @@ class Host:
 
         with code.loop(f"for {turn.first_row} in range(0, {total}, {loop.rows}):"):
             code.add(f"{rows} = min({loop.rows}, {total} - {turn.first_row})")
-            scope.values |= {moved[x]: scope.assign(x, chunk) for x, chunk in chunks.items()}
             copies = [moved[x] for x in loop.sliced if skips and x.rank == 2]
-            scope.matrices |= {x: (scope.values[x], (ROWS, x.shape[1])) for x in copies}
             self._steps(steps, [moved[x] for x in (*loop.stacked, *loop.summed)], kernels, copies)
             self._end_turn()
 

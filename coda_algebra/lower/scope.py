@@ -31,10 +31,11 @@ def empty(rows: str, columns: int, dtype: torch.dtype, boxed: bool = False) -> s
 
 @dataclass
 class Turn:
-    """One turn of a loop. The step that fills a place or adds to a sum takes it off the list."""
+    """One turn of a loop. The step that uses a chunk, a place or a sum takes it off the list."""
 
     first_row: str = ""
     skips_rows: bool = False
+    chunks: dict[Node, str] = field(default_factory=dict)  # cut out when a step first reads them
     places: dict[Node, str] = field(default_factory=dict)  # the rows that this chunk fills
     sums: dict[Node, str] = field(default_factory=dict)  # the running totals
 
