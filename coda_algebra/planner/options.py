@@ -15,7 +15,7 @@ class Options:
     loop_rows: int | None = None
     """Rows per chunk of a head's loop. By default they follow from `chunk_bytes`."""
     chunk_bytes: int = 1 << 29
-    """The most that one chunk of a head's result should take, unless a weight's gradient is larger."""
+    """About what one chunk of a head's result takes, unless its weight's gradient is larger."""
     kept_head_bytes: int = 1 << 30
     """Under a per-token loss, a head's result above this size is recomputed instead of saved."""
     declared: tuple[Declared, ...] = ()
