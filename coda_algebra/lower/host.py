@@ -107,15 +107,11 @@ class Host:
             if isinstance(step, Loop):
                 self._loop(step)
             else:
+                self._cut_chunks(step, copies)
                 self._step(step, kernels[step] if kernels else self._lower(step, scope.stored))
 
     def _step(self, step: Step, kernel: Lowered) -> None:
         scope = self.scope
-        for node in (viewed(x, scope.stored) for x in step.inputs):
-            if chunk := scope.turn.chunks.pop(node, ""):
-                scope.values[node] = scope.assign(node, chunk)
-                if scope.turn.skips_rows and node.rank == 2:
-                    scope.matrices[node] = scope.values[node], (ROWS, node.shape[1])
         if isinstance(kernel, Declaration):
             write_launch(scope, kernel, self.declare(kernel, step))
         elif product := bare_product(step):
@@ -181,6 +177,15 @@ class Host:
             if all(isinstance(kernel, Declaration) for kernel in kernels.values()):
                 return kernels, True
         return attempt(None), False
+
+    def _cut_chunks(self, step: Step, copies: Sequence[Node]) -> None:
+        """Give a variable to each of the turn's chunks that this step is the first to read."""
+        scope = self.scope
+        for node in (viewed(x, scope.stored) for x in step.inputs):
+            if chunk := scope.turn.chunks.pop(node, ""):
+                scope.values[node] = scope.assign(node, chunk)
+                if node in copies:
+                    scope.matrices[node] = scope.values[node], (ROWS, node.shape[1])
 
     def _end_turn(self) -> None:
         """Store and add up the results that no step has put in their place."""

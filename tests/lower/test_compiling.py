@@ -16,6 +16,11 @@ from coda_algebra.runtime import gpu
 pytest.importorskip("cutlass", reason="needs the gpu extra")
 
 FATBIN, ARCHITECTURE_AT = bytes.fromhex("50ed55ba"), 44
+LOAD_ALL = (
+    "import sys; from coda_algebra.runtime import gpu;"
+    "from coda_algebra.lower.device import build;"
+    "[kernel.load() for kernel in build.kernels_of(gpu.imported(sys.argv[1])).values()]"
+)
 
 
 def entries(module):
@@ -61,24 +66,14 @@ def test_processes_share_a_cache_that_a_killed_one_left_behind(tmp_path, monkeyp
     (path,) = declared(schedule, monkeypatch)
     path.with_suffix(".1.partial").write_bytes(b"half an object file")
     path.with_suffix(".lock").touch()
-    script = (
-        "import sys; from coda_algebra.runtime import gpu;"
-        "from coda_algebra.lower.device import build;"
-        "[kernel.load() for kernel in build.kernels_of(gpu.imported(sys.argv[1])).values()]"
-    )
-    command = [sys.executable, "-c", script, lowering.source([schedule])]
+    command = [sys.executable, "-c", LOAD_ALL, lowering.source([schedule])]
     ranks = [subprocess.Popen(command) for _ in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0]
     assert list(tmp_path.glob("*.o")) == [path]
 
 
 def test_only_the_compilers_process_imports_the_compiler():
-    script = (
-        "import sys; from coda_algebra.runtime import gpu;"
-        "from coda_algebra.lower.device import build;"
-        "[kernel.load() for kernel in build.kernels_of(gpu.imported(sys.argv[1])).values()];"
-        "assert not {'cutlass', 'quack'} & set(sys.modules)"
-    )
+    script = f"{LOAD_ALL}; assert not {{'cutlass', 'quack'}} & set(sys.modules)"
     command = [sys.executable, "-c", script, lowering.source([CASES["interleaved_gate"]()])]
     assert subprocess.run(command).returncode == 0
 

@@ -10,7 +10,6 @@ from cutlass import Boolean, Int32, Int64, cute
 from coda_algebra.lower.device.arguments import Arguments
 from coda_algebra.lower.device.ptx import (
     Register,
-    asm,
     choose,
     divide,
     follow_previous_kernel,
@@ -24,10 +23,6 @@ from coda_algebra.lower.device.ptx import (
 from coda_algebra.lower.device.streaming import Program
 
 _PAIRING_WARPS, _SWAPPING_WARPS = 32, 8
-
-
-def _ones(bits: Register) -> Register:
-    return asm("popc.b32 $0, $1;", [Int32], Int32(bits), pure=True)[0]
 
 
 class PairingProgram(Program):
@@ -51,8 +46,9 @@ class PairingProgram(Program):
                 (flag,) = load("global", flags.address("bool", lesser(row, rows - 1), 0), "bool")
                 votes = cute.arch.vote_ballot_sync(flag & (row < rows))
                 with when(row < rows):
-                    yield row, flag, seen[0] + _ones(votes & Int32(cute.arch.lanemask_lt()))
-                seen[0] += _ones(votes)
+                    earlier = votes & Int32(cute.arch.lanemask_lt())
+                    yield row, flag, seen[0] + cute.arch.popc(earlier)
+                seen[0] += cute.arch.popc(votes)
 
         follow_previous_kernel()
         for _ in walk(Int32(0)):
@@ -65,10 +61,8 @@ class PairingProgram(Program):
         # The k-th dead row from the front and the k-th live one from the back meet in slot k.
         for meeting in (False, True):
             for row, flag, before in walk(first):
-                slot, side = (
-                    choose(flag, live - 1 - before, row - before),
-                    choose(flag, Int32(1), 0),
-                )
+                slot = choose(flag, live - 1 - before, row - before)
+                side = choose(flag, Int32(1), 0)
                 moves = flag ^ (row < live)
                 if not meeting:
                     store("global", misplaced.address("i32", slot, side), "i32", [row], moves)
