@@ -133,6 +133,8 @@ class Kernel(kernel.Kernel):
             _swap(*self.given.values(), self.tiling.restores)
         if self.guard and self.given[operands.ATTEMPT.buffer] > self.given[self.guard.flag.buffer]:
             return
+        if self.unless_one and self._read(self.unless_one, 0) == 1:
+            return
         for segment in self.segments:
             products = [
                 sum(
@@ -159,6 +161,14 @@ class Kernel(kernel.Kernel):
         block = self.given[x.buffer][x.row :, x.column :][: x.rows, : x.columns].float()
         return block.T if x.transposed else block
 
+    def _low(self, x):
+        strips = self.given[x.low].view(torch.int8)
+        return strips.view(len(strips) * operands.STRIP, -1)[: self.rows, : x.width]
+
+    def _refined(self, x):
+        bits = self.given[x.buffer].float().view(torch.int32) + (self._low(x).int() << 8)
+        return bits.view(torch.float32)
+
     def _read(self, x, index):
         if isinstance(x, Number):
             return torch.tensor([[self.given[x.buffer]]])
@@ -171,7 +181,7 @@ class Kernel(kernel.Kernel):
             buffer = buffer.sum(0, keepdim=True)
         if getattr(x, "cyclic", False):
             buffer = buffer[torch.arange(self.rows) % len(buffer)]
-        buffer = buffer[:, x.column :]
+        buffer = (self._refined(x) if getattr(x, "low", "") else buffer)[:, x.column :]
         if isinstance(x, Rows | Scalar) or x.width == 1:
             return _chunk(buffer, 0, 1)
         if x.period:
@@ -207,7 +217,10 @@ class Kernel(kernel.Kernel):
         if isinstance(x, ColumnPartials):
             value = torch.stack([strip.sum(0) for strip in value.split(operands.STRIP)])
         if getattr(x, "adds", False) and self.given[operands.FIRST_ROW.buffer]:
-            value = value + buffer[:, x.column : x.column + x.width]
+            value = value + (self._refined(x) if x.low else buffer)[:, x.column :][:, : x.width]
+        if getattr(x, "low", ""):
+            gap = value.view(torch.int32) - value.bfloat16().float().view(torch.int32)
+            self._low(x)[:] = (gap + 0x80).clamp(max=0x7FFF) >> 8
         buffer[:, x.column : x.column + x.width] = value[:1] if isinstance(x, Columns) else value
 
 

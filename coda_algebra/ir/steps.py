@@ -14,6 +14,13 @@ GUARD_MARGIN = 50
 """How far a row's maximum may exceed its estimate. exp(50) is about the root of float32's range."""
 
 
+class Finish(NamedTuple):
+    """A step that overwrites `value` with its product with `scale`. At 1, it has nothing to do."""
+
+    value: Node
+    scale: Node
+
+
 @dataclass(frozen=True)
 class Step:
     """One launch. It computes `outputs` from `inputs`, and keeps nothing in between.
@@ -35,6 +42,7 @@ class Step:
     reason: str = ""  # why a `rows` or `torch` step is not part of a GEMM
     rules: tuple[str, ...] = ()
     rounded: tuple[Node, ...] = ()  # outputs that the step itself goes on to use as stored
+    finish: Finish | None = None
 
     @property
     def body(self) -> list[Node]:
@@ -93,6 +101,7 @@ class Loop:
     stacked: tuple[Node, ...]  # outputs that leave the loop, each chunk filling its own rows
     summed: tuple[Node, ...]  # outputs that leave the loop, added up over chunks in float32
     live: Node | None = None  # a row where this is False adds exactly 0 to every output
+    split: tuple[Node, ...] = ()  # of `summed`: held as bfloat16, with 8 more bits on the side
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Declaration:
     loop: InLoop | None = None
     rank: int = 0  # of its tiling, in the cost model's list
     in_order: bool = False  # its sums must equal those of another kernel, bit for bit
+    in_place: bool = False  # it scales a value where it lies: see `Finish`
     buffers: dict[Matrix | Target, str] = field(default_factory=dict)
     numbers: dict[Node, str] = field(default_factory=dict)
     segments: list[op.Segment] = field(default_factory=list)
@@ -76,6 +78,18 @@ class Declaration:
         """Whether the kernel itself adds its chunk's share into a loop's total."""
         summed = isinstance(key, Target) and self.loop and key.node in self.loop.sums
         return bool(summed and key.how == "tile" and key.node.dtype == torch.float32)  # type: ignore[union-attr]
+
+    def overwrites(self, target: Target, matrix: Matrix) -> bool:
+        """Whether they can share memory: each chunk is read once, just before it is written."""
+        both = (self.buffers[matrix], self.buffers[target])
+        layouts = {
+            (i, x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, op.Tile) else None
+            for i, s in enumerate(self.segments)
+            for x in (*s.reads, *s.writes, *s.left, *itertools.chain(*s.right))
+            if x.buffer in both
+        }
+        runs_twice = any(isinstance(x, op.Guard) for s in self.segments for x in s.writes)
+        return len(layouts) == 1 and None not in layouts and not runs_twice
 
     def reduction(self, total: Node) -> tuple[Target, Partials]:
         """The buffer that holds a flat `total`."""
@@ -133,7 +147,11 @@ class Declaration:
         )
         return leaves
 
-    def _tile(self, name: str, dtype: str, cyclic: bool = False, **span: Any) -> op.Tile:
+    def _tile(self, name: str, node: Node, cyclic: bool = False, **span: Any) -> op.Tile:
+        dtype = storage(node.dtype)
+        if low := self.body.lows.get(node):
+            dtype, span["low"] = "bf16", self._buffer(low)
+            assert not span["chunk"] % op.LOW_COLUMNS
         size = (span.get("period") or span["chunk"]) * op.ITEM_BYTES[dtype]
         box = min(self.choice.box_bytes, size & -size) // op.ITEM_BYTES[dtype]
         return op.Tile(name, dtype, box=box, cyclic=cyclic, **span)
@@ -167,7 +185,7 @@ class Declaration:
                 else op.Scalar(name, dtype, column)
             )
         if tall(node):
-            return self._tile(name, dtype, matrix.cyclic, period=period, **span)
+            return self._tile(name, matrix.node, matrix.cyclic, period=period, **span)
         return op.Columns(name, dtype, period=period, **span)
 
     def _write(self, sink: Sink, span: dict[str, Any]) -> op.Write:
@@ -175,7 +193,7 @@ class Declaration:
         name, dtype = self._buffer(target), storage(target.node.dtype)
         match target.how:
             case "tile":
-                return self._tile(name, dtype, adds=self.adds(target), **span)
+                return self._tile(name, target.node, adds=self.adds(target), **span)
             case "rows":
                 return op.Rows(name, dtype)
             case "vector":
@@ -220,6 +238,9 @@ class Declaration:
             )
             entries.append(_show_segment(title, segment))
         entries += [f"chunk={_show(self.chunk)}"] * (self.chunk is not None)
+        if self.in_place:
+            (scale,) = (x for x in self.segments[0].reads if isinstance(x, op.Scalar))
+            entries.append(f"unless_one={_show(scale)}")
         listed = "".join(f"    {entry},\n" for entry in entries).replace("'", '"')
         return "\n\n\n".join([*functions, f"{name} = Kernel(\n{listed})"])
 
@@ -236,7 +257,8 @@ def _show(value: Any) -> str:
     if not dataclasses.is_dataclass(value):
         return repr(value)
     shown = (
-        _show(x) if isinstance(x, str) else f"{k}={_show(x)}" for k, x in _changed(value).items()
+        _show(x) if isinstance(x, str) and k != "low" else f"{k}={_show(x)}"
+        for k, x in _changed(value).items()
     )
     return f"{type(value).__name__}({', '.join(shown)})"
 

@@ -8,7 +8,7 @@ from coda_algebra.ir.steps import viewed
 from coda_algebra.lower import spelling
 from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.declarations import Declaration
-from coda_algebra.lower.device.operands import STRIP, Tile
+from coda_algebra.lower.device.operands import STRIP
 from coda_algebra.lower.flat import width
 from coda_algebra.lower.flattening import Matrix, count
 from coda_algebra.lower.scope import Scope, empty
@@ -51,6 +51,8 @@ def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
     """Write the statement that provides a target's memory, and return its variable."""
     node, turn = target.node, scope.turn
     rows, columns = scope.size(kernel.body.rows), width(target.value)
+    if target.low:
+        return scope.values[node]
     if kernel.adds(target):
         total, first = turn.sums.pop(node), empty(rows, columns, node.dtype, boxed=True)
         scope.code.add(f"{total} = {first} if {total} is None else {total}")
@@ -89,21 +91,14 @@ def _is_spare(scope: Scope, kernel: Declaration, matrix: Matrix, readers: int = 
 
 
 def _reusable(scope: Scope, kernel: Declaration, target: Target) -> str | None:
-    """A temporary that the target can overwrite: each chunk is read once, just before."""
+    """A temporary that the target can overwrite."""
     if target.how != "tile" or kernel.body.domain != "rows":
         return None
-    for matrix, name in kernel.buffers.items():
+    for matrix in kernel.buffers:
         if not isinstance(matrix, Matrix) or not _is_spare(scope, kernel, matrix, readers=1):
             continue
-        both = (name, kernel.buffers[target])
-        layouts = {
-            (i, x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, Tile) else None
-            for i, segment in enumerate(kernel.segments)
-            for x in (*segment.reads, *segment.writes)
-            if x.buffer in both
-        }
         variable, shape = scope.matrices[matrix.node]
-        if len(layouts) == 1 and shape == (kernel.body.rows, width(target.value)):
+        if kernel.overwrites(target, matrix) and shape == (kernel.body.rows, width(target.value)):
             scope.spent.remove(matrix.node)
             return variable
     return None

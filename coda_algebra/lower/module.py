@@ -10,7 +10,7 @@ import sympy
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Loop, Pass, Step, viewed
+from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
@@ -22,7 +22,7 @@ from coda_algebra.lower.scope import Scope
 from coda_algebra.lower.segments import Target
 
 _IMPORTS = {
-    "kernel": ["Kernel", "dense", "padded", "merged", "product"],
+    "kernel": ["Kernel", "dense", "donated", "padded", "merged", "product", "spare"],
     "operands": [
         "Cell", "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling",
         "Guard", "Index", "Number", "Pairing", "RowPartials", "RowTiling", "Rows", "Scalar",
@@ -132,10 +132,13 @@ def _pieces(
 
     for schedule, (forward, backward) in zip(schedules, titles, strict=True):
         first = host(schedule)
-        functions.append(first.forward(forward, schedule.forward, len(schedule.saved)))
+        later = unrolled(schedule.backward.steps if schedule.backward else ())
+        donated = {step.finish.value for step in later if step.finish}
+        functions.append(first.forward(forward, schedule.forward, len(schedule.saved), donated))
         if schedule.backward:
             held = {node: first.scope.stored.get(node) for node in schedule.saved}
-            functions.append(host(schedule).backward(backward, schedule.backward, held))
+            lows = {x: low for x, low in first.scope.lows.items() if x in held}
+            functions.append(host(schedule).backward(backward, schedule.backward, held, lows))
     return kernels, functions
 
 

@@ -18,7 +18,7 @@ from coda_algebra.ir.steps import Step, guarded
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
-from coda_algebra.lower.flattening import Flattener, count, storage
+from coda_algebra.lower.flattening import Flattener, Matrix, count, storage
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
 _TOTALS = ir.Where(lambda node: node.op == "total")
@@ -44,6 +44,7 @@ class Target(NamedTuple):
     ]
     value: Node
     source: Any = None  # the `Matrix` that a "cell" or a "guard" starts as a copy of
+    low: Matrix | None = None  # the low bits of a "tile" that is a split total
 
 
 class Sink(NamedTuple):
@@ -81,14 +82,15 @@ class Body:
     origins: Mapping[Node, Node]
     stored: Stored  # what it reads
     chunk: int | None  # the rows in a turn of the loop that it is in
+    lows: Mapping[Node, Matrix]  # the low bits of the totals that are split
 
 
-def analyse(step: Step, stored: Stored, chunk: int | None) -> Body:
+def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, Matrix]) -> Body:
     """Raises `Refused` if no kernel computes the step."""
     if len(step.body) > MAX_NODES:
         raise Refused(f"it has more than {MAX_NODES} operations")
     flatten = Flattener(step, stored)
-    targets = [_target(node, flatten) for node in step.outputs]
+    targets = [_target(node, flatten)._replace(low=lows.get(node)) for node in step.outputs]
     totals = {t.node: t.value for t in targets if t.value.op == "total" and t.how == "rows"}
     targets = [target for target in targets if target.node not in totals]
     nodes = ir.topological([*totals.values(), *(target.value for target in targets)])
@@ -110,7 +112,7 @@ def analyse(step: Step, stored: Stored, chunk: int | None) -> Body:
             targets.append(Target(node, node.attrs[0], node.inputs[0]))
     groups = [_group(sinks, domain) for sinks in _grouped(_sinks(targets), domain)]
     groups.sort(key=lambda group: group.level)
-    return Body(domain, flatten.rows, groups, totals, flatten.origins, stored, chunk)
+    return Body(domain, flatten.rows, groups, totals, flatten.origins, stored, chunk, lows)
 
 
 def _target(node: Node, flatten: Flattener) -> Target:

@@ -28,6 +28,7 @@ from coda_algebra.lower.flat import Refused, is_elementwise_flat, tall, width
 from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 
+IDLE_COST = 0.7  # time grows with this power of the cycles, as an idle GPU clocks higher
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
@@ -90,6 +91,8 @@ def _traffic(group: Group) -> tuple[float, float]:
     """Bytes loaded and stored as tiles, for each column of the segment."""
     loads = [n for n in group.nodes if n.op == "load" and tall(n) and width(n) > 1]
     stores = [sink for sink in group.sinks if sink.target.how == "tile"]
+    if any(sink.target.low for sink in stores):  # a split total's bfloat16 goes in and out
+        return 2, 2
     return (
         sum(width(n) * n.attrs[0].node.dtype.itemsize for n in loads) / group.width,
         sum(width(s.value) * s.target.node.dtype.itemsize for s in stores) / group.width,
@@ -184,9 +187,9 @@ def _slab(body: Body, columns: int) -> int:
 
 
 def _adds(group: Group) -> bool:
-    """Whether its result is added to a loop's total."""
+    """Whether TMA adds its result to a loop's total."""
     left = chain(group)[0]
-    return left.rows == ROWS and left.transposed
+    return left.rows == ROWS and left.transposed and not group.sinks[0].target.low
 
 
 def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
@@ -221,7 +224,7 @@ def _cost(body: Body, choice: Choice) -> float:
             time = mainloop + 0.9 * (50 + epilogue)
         across = -(-group.width * len(group.products) // tiling.columns)
         total, tiles = total + across * tiling.columns * time, tiles + across
-    return total / _busy(body, tiling, tiles) ** 0.7
+    return total / _busy(body, tiling, tiles) ** IDLE_COST
 
 
 def _work(group: Group) -> float:

@@ -16,6 +16,7 @@ BYTES_PER_SECOND = 2.9e12
 LAUNCH_SECONDS = 3e-6
 EXPOSED = 0.5  # the share of an epilogue's traffic that the mainloop does not hide
 TILE = 128
+SPLIT_BYTES = 3  # of each element of a loop's split total
 
 
 class Cost(NamedTuple):
@@ -66,6 +67,8 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
     """In a loop, what is not cut by rows is read, or added to, once for each chunk."""
     if step.kind == "torch":
         return unfused_cost(step, sizes)
+    if step.finish:  # the loss's gradient is usually 1
+        return kernel(_stored_bytes(step.finish.scale, sizes))
     chunks = _ceiling(ir.size_value(loop.sliced[0].shape[0], sizes), loop.rows) if loop else 1
     by_row = {*loop.sliced, *(x for inner in loop.steps for x in inner.outputs)} if loop else ()
     patches = step.patches
@@ -80,6 +83,8 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
         if node in patches:
             return ir.size_value(node.shape[0], sizes) * node.dtype.itemsize
         times = 2 * chunks - 1 if loop and node in loop.summed else 1
+        if loop and node in loop.split:
+            return times * elements(node, sizes) * SPLIT_BYTES
         return times * _stored_bytes(node, sizes, partial=node in step.partials)
 
     products = [node for node in step.body if node.op == "matmul"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import VIEWS
+from coda_algebra.ir.steps import VIEWS, viewed
 from coda_algebra.planner.dependence import descendants, has_many_tokens, wide_values
 from coda_algebra.planner.derivation import Derivation, Notes
 from coda_algebra.planner.roles import Role, in_rows, role_of
@@ -15,6 +15,8 @@ from coda_algebra.rules.layout import is_column_range
 
 AGAIN = ("again",)
 """The attrs of a product that the backward computes a second time."""
+
+_LEAST_SHARE = 2**-24
 
 
 def widens(product: Node) -> bool:
@@ -51,6 +53,37 @@ def find_pivot(heads: Collection[Node], seeded: Sequence[Node]) -> Node | None:
         if node in after and set(heads).isdisjoint(ir.topological(seeded, stop={node})):
             return node if _adds_up_rows(ir.topological([node]), after) else None
     return None
+
+
+def as_mean(pivot: Node, seeded: Sequence[Node]) -> Node:
+    """The loss, if it is the pivot divided by a count. The forward's gradients are then final.
+
+    Any other factor stays in the backward, since a tiny one would underflow the stored gradients.
+    """
+    nodes, node = ir.topological(seeded), pivot
+    while len(users := [x for x in nodes if node in x.inputs]) == 1:
+        (user,) = users
+        divides = user.op == "mul" and any(map(_is_share, user.inputs))
+        if not (divides or user.op == "reshape") or ir.product(user.shape) != 1:
+            break
+        node = user
+    return node if list(seeded) == [node] and node.op in ("mul", "reshape") else pivot
+
+
+def _is_share(node: Node) -> bool:
+    """Whether it is one over an integer: a size, a count of rows, or one that is passed in."""
+    node = viewed(node)
+    if node.op == "const":
+        return (
+            not getattr(node.attrs[0], "free_symbols", ())
+            and _LEAST_SHARE <= abs(node.attrs[0]) <= 1
+        )
+    if node.op != "pow" or node.attrs[0] != -1:
+        return False
+    count = node.inputs[0]
+    while count.dtype.is_floating_point and count.op in ("sum", "cast", *VIEWS):
+        count = count.inputs[0]
+    return not count.dtype.is_floating_point
 
 
 def _adds_up_rows(nodes: Sequence[Node], after: Collection[Node]) -> bool:

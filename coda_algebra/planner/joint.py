@@ -102,6 +102,8 @@ def _request(region: Region, program: Derivation, cotangents: Mapping[int, Node]
     found = heads.find_heads(program.outputs, seeded)
     pivot = heads.find_pivot(found, seeded) if found else None
     # Past the first sum, a mean's divisor would be in the stored gradient, and underflow float16.
-    if pivot is None or (torch.float16 in region.dtypes and pivot.op != "sum"):
+    half = torch.float16 in region.dtypes
+    if pivot is None or (half and pivot.op != "sum"):
         return request
+    pivot = pivot if half else heads.as_mean(pivot, seeded)
     return replace(request, pivot=pivot, frontier=frontier(pivot, found, request.wrt))

@@ -13,12 +13,12 @@ from coda_algebra.ir import Node, Size, Sizes
 from coda_algebra.ir.build import make
 from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, is_over_rows, viewed
 from coda_algebra.lower.device.operands import BAND
-from coda_algebra.lower.tiling import filled
+from coda_algebra.lower.tiling import IDLE_COST, filled
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.roles import in_rows
 
 _MOST_ROWS = 4096
-_FULL_ENOUGH = 0.9  # the share of the GPU that a chunk's narrowest product should keep busy
+_TURN_ROWS = 260  # adding to the weight's gradient once more costs as much as multiplying these
 
 
 def with_loop(
@@ -46,25 +46,26 @@ def with_loop(
 
 
 def _chunk_rows(head: Node, steps: Sequence[Step], sizes: Sizes, budget: int) -> int:
-    """About as many rows as fit the budget, but fewer than all where that saves memory.
+    """The fastest count that fits the budget, but fewer than all rows where that saves memory.
 
-    Each chunk reads and writes the weight's gradient, so a chunk is no shorter than that is wide.
-    The input's gradient has few tiles, and they should fill the GPU. A chunk may also borrow most
-    of the memory that the backward will need for rounding the weight's gradient.
+    Each chunk reads and writes the weight's gradient, so a chunk may take a little more memory
+    than that does. The input's gradient has few tiles, and they should fill the GPU.
     """
     itemsize = min(x.dtype.itemsize for x in steps[0].inputs if x.dtype.is_floating_point)
     depth = head.inputs[0].shape[1]
-    share = max(depth, ir.size_value(head.shape[0], sizes) // 4, BAND)
-    power_of_two = 1 << (share - 1).bit_length()
-    trains = any(is_over_rows(node) for step in steps for node in step.body)
-    fitting = max(budget // (head.shape[1] * itemsize), trains * 3 * depth // 4)
-    wanted = min(_MOST_ROWS, fitting, power_of_two)
-    near = [x for x in range(BAND, 4 * wanted // 3 + 1, BAND) if 4 * x >= 3 * wanted]
+    total = ir.size_value(head.shape[0], sizes)
+    quarter = 1 << (max(total // 4, depth, BAND) - 1).bit_length()
+    most = 4 * min(_MOST_ROWS, quarter, budget // (head.shape[1] * itemsize)) // 3
+    if any(is_over_rows(node) for step in steps for node in step.body):
+        most = max(most, min(11 * depth // 8, 2 * _MOST_ROWS))
 
-    def merit(rows: int) -> tuple[bool, int]:
-        return filled(rows, depth) > _FULL_ENOUGH, -abs(rows - wanted)
+    def time(rows: int) -> float:
+        """As so many rows of one product. The next call may bring more rows than the example."""
+        whole, last = divmod(max(total, 2 * most), rows)
+        chunks = [(whole, rows), (1, last)] if last else [(whole, rows)]
+        return sum(n * (x / filled(x, depth) ** IDLE_COST + _TURN_ROWS) for n, x in chunks)
 
-    return max(near, key=merit, default=BAND)
+    return min(range(BAND, most + 1, BAND), key=time, default=BAND)
 
 
 def as_loop(steps: Sequence[Step], rows: Size, chunk: int, later: Collection[Node]) -> Loop | None:

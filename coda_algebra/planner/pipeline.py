@@ -12,6 +12,7 @@ from coda_algebra import ir
 from coda_algebra.planner import cache, choices, dataflow, forward
 from coda_algebra.planner.derivation import Derivation, over_the_reals
 from coda_algebra.planner.fallback import unfused
+from coda_algebra.planner.finishing import finished_in_place
 from coda_algebra.planner.joint import with_backward
 from coda_algebra.planner.names import named
 from coda_algebra.planner.options import Options
@@ -55,7 +56,7 @@ def fused(region: Region, options: Options) -> Schedule:
     half = torch.float16 in region.dtypes
     excluded = options.excluded | {rule for rule in RULES if rule.needs_range and half}
     program = in_row_form(replace(over_the_reals(region.graph), excluded=excluded))
-    best = choices.cheapest(program, options.declared, planned)
+    best = finished_in_place(choices.cheapest(program, options.declared, planned))
     if fault := next(dataflow.faults(best), None):
         raise RuntimeError(fault)
     return named(best)

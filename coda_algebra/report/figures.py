@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from coda_algebra.ir.steps import viewed
+from coda_algebra.ir.steps import Loop, viewed
 from coda_algebra.planner import Schedule, costs
 from coda_algebra.report.entries import Entry
 
@@ -15,7 +15,11 @@ def heading(number: int, schedule: Schedule, count: int) -> str:
     words = [f"region {number}{times(count)}", *(f"{name} = {n}" for name, n in sizes.items())]
     if schedule.backward:
         made = [x for x in schedule.saved if viewed(x).op != "input"]
-        saved = sum(costs.elements(x, sizes) * x.dtype.itemsize for x in made)
+        split = {x for part in schedule.forward.steps if isinstance(part, Loop) for x in part.split}
+        saved = sum(
+            costs.elements(x, sizes) * (costs.SPLIT_BYTES if x in split else x.dtype.itemsize)
+            for x in made
+        )
         words.append(f"saves {_bytes(saved)} beside its inputs")
     return ", ".join(words)
 

@@ -54,7 +54,7 @@ def test_a_scalar_loss_takes_three_gemms_and_never_holds_all_logits(name):
 def test_chunks_follow_the_vocabulary():
     sizes = [dict(M=16384, H=2048, V=32768), dict(M=16384, H=4096, V=128256)]
     loops = [loop_of(planned(HEAD, torch.bfloat16, **x).forward) for x in sizes]
-    assert [loop.rows for loop in loops] == [4096, 3072]
+    assert [loop.rows for loop in loops] == [4096, 5632]
     assert all(x.dtype == torch.float32 for loop in loops for x in loop.summed)
 
 

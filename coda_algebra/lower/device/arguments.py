@@ -91,6 +91,11 @@ class Arguments:
         }
         return cls(Int32(integers[1]), Int32(integers[0]), buffers, numbers)
 
+    @property
+    def continues(self) -> Register:
+        """In a loop: whether earlier chunks have added to its totals."""
+        return self.numbers[FIRST_ROW.buffer] != 0
+
     def describe(self, segments: Sequence[Segment]) -> list[Any]:
         """On the host: one TMA atom for each tile."""
         atoms = []
@@ -129,6 +134,11 @@ class Arguments:
         if kernel.guard:
             (flag,) = load("global", self.buffers[kernel.guard.flag.buffer].base, "i32")
             self.rows = choose(Int32(self.numbers[ATTEMPT.buffer]) <= flag, self.rows, 0)
+
+    def skip_scale_of_one(self, kernel: Any) -> None:
+        """On the device, after the previous kernel: see `Kernel`."""
+        if kernel.unless_one:
+            self.rows = choose(self.scalar(kernel.unless_one).row(0)[0] == 1, Int32(0), self.rows)
 
     def scalar(self, operand: Scalar | Number) -> Value:
         if isinstance(operand, Number):

@@ -19,7 +19,6 @@ from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
 from coda_algebra.lower.device.operands import (
     DEPTH,
-    FIRST_ROW,
     ITEM_BYTES,
     STRIP,
     Factor,
@@ -243,7 +242,7 @@ class GemmProgram(GemmSm90):
     def _prefetched(self, segment: Segment) -> list[Tile]:
         """A loop's totals, and what the epilogue loads unless it can wait: loading comes first."""
         loaded = [] if self.pingpong else [x for x in loaded_tiles(segment) if not x.cyclic]
-        return loaded + [x for x in segment.tiles if x.adds]
+        return list(dict.fromkeys(loaded + [x for x in segment.tiles if x.adds]))
 
     def _prefetcher(
         self, warp: Warp, segment: Segment, row: Register, tile: Register, depth: Register
@@ -265,7 +264,7 @@ class GemmProgram(GemmSm90):
                         buffer = warp.arguments.buffers[span.buffer]
                         inside = (down < rows) & (r < buffer.rows) & (c < span.width)
                         if span.adds:
-                            inside &= warp.arguments.numbers[FIRST_ROW.buffer] != 0
+                            inside &= warp.arguments.continues
                         prefetch("L2", buffer.address(span.dtype, r, span.column + c), inside)
 
         return at_stage

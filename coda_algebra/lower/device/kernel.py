@@ -31,6 +31,7 @@ from coda_algebra.lower.device.operands import (
     Index,
     Number,
     Pairing,
+    Scalar,
     Segment,
     Swapping,
     Tile,
@@ -51,6 +52,20 @@ def dense(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> 
 def padded(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A matrix whose rows start on multiples of 16 bytes, as TMA needs."""
     return dense(rows, columns + -columns % (16 // dtype.itemsize), dtype, device)[:, :columns]
+
+
+def donated(saved: Tensor) -> Tensor:
+    """Let the backward overwrite a saved matrix, unless a saved-tensor hook may hold on to it."""
+    vars(saved)["donated"] = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return saved
+
+
+def spare(saved: Tensor) -> Tensor:
+    """A matrix to overwrite: a copy, unless it is donated and autograd is about to drop it."""
+    retained = torch._C._autograd._get_current_graph_task_keep_graph()  # also outside autograd
+    if not retained and vars(saved).pop("donated", False):
+        return saved
+    return saved.clone(memory_format=torch.contiguous_format)
 
 
 def product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
@@ -106,7 +121,10 @@ class _Nameless(ast.NodeTransformer):
 
 
 class Kernel:
-    """Call it with the number of rows, a matrix for each of `buffers`, and then its numbers."""
+    """Call it with the number of rows, a matrix for each of `buffers`, and then its numbers.
+
+    It returns at once if the scalar `unless_one` is 1.
+    """
 
     def __init__(
         self,
@@ -114,13 +132,10 @@ class Kernel:
         tiling: Tiling | Pairing | Swapping,
         *segments: Segment,
         chunk: Chunk | None = None,
+        unless_one: Scalar | None = None,
     ) -> None:
-        self.buffers, self.tiling, self.segments, self.chunk = (
-            buffers.split(),
-            tiling,
-            segments,
-            chunk,
-        )
+        self.buffers, self.tiling, self.segments = buffers.split(), tiling, segments
+        self.chunk, self.unless_one = chunk, unless_one
         operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *chain(*s.right))]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
         self.guard = next((x for x in operands if isinstance(x, Guard)), None)
@@ -142,13 +157,17 @@ class Kernel:
                 fields = {f.name: getattr(x, f.name) for f in dataclasses.fields(x)}
                 if "buffer" in fields and not isinstance(x, Index):
                     fields["buffer"] = order.index(fields["buffer"])
+                if fields.get("low"):
+                    fields["low"] = order.index(fields["low"])
                 return type(x).__name__, nameless(list(fields.values()))
             if callable(x):
                 return _Nameless(x).statements
             return x
 
         live = self.chunk and self.chunk.live and order.index(self.chunk.live)
-        text = repr(nameless([len(self.buffers), self.tiling, self.segments, live]))
+        text = repr(
+            nameless([len(self.buffers), self.tiling, self.segments, live, self.unless_one])
+        )
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, rows: int, *arguments: Any) -> None:

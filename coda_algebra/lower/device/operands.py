@@ -16,6 +16,7 @@ DEPTH = 64  # of one stage of the mainloop
 BAND = 256  # rows that a pair of blocks takes; a loop skips rows in multiples of this
 PAIRS = 66  # of multiprocessors, on an H100 or an H200
 RUN = 8  # neighbouring tiles that go to neighbouring pairs
+LOW_COLUMNS = 32  # whose low bits lie together
 MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
@@ -49,6 +50,7 @@ class Tile(Span):
     box: int = 0  # columns in a box; they take 16, 32, 64 or 128 bytes
     cyclic: bool = False  # the buffer has fewer rows than the kernel, and they repeat
     adds: bool = False  # in a loop, every chunk after the first adds to what the buffer holds
+    low: str = ""  # a buffer with eight more bits of each bfloat16, and one row for 16 of these
 
     @property
     def box_bytes(self) -> int:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32, Int64, Uint8, cute
 
 from coda_algebra.lower.device.arguments import Arguments
-from coda_algebra.lower.device.operands import FIRST_ROW, ITEM_BYTES, STRIP, Staging, Tile
+from coda_algebra.lower.device.operands import ITEM_BYTES, STRIP, Staging, Tile
 from coda_algebra.lower.device.ptx import (
     Register,
     asm,
+    choose,
     divide,
     load,
     pack,
@@ -91,6 +92,8 @@ class Warp:
             tile, start = boxes[ahead % len(boxes)]
             slot = divide(self.counts[0] + ahead, self.staging.loads)[1]
             target = self.slots + slot * self.staging.slot_bytes
+            if tile.adds:  # TMA gives zeros for rows that do not exist
+                place = place._replace(row=choose(self.arguments.continues, place.row, -STRIP))
             operands = (
                 *self._coordinates(tile, start, place),
                 Int32((self.barriers + slot).toint()),
@@ -137,11 +140,12 @@ class Warp:
             cute.arch.sync_warp()
             for source, (tile, start) in zip(sources, batch, strict=True):
                 operands = self._coordinates(tile, start, place)
-                first = self.arguments.numbers[FIRST_ROW.buffer] == 0 if tile.adds else True
-                with when(first), cute.arch.elect_one():
+                adds = tile.adds and not tile.low
+                stores = self.arguments.continues ^ Boolean(True) if adds else True
+                with when(stores), cute.arch.elect_one():
                     asm(_STORE, [], source, *operands)
-                if tile.adds:
-                    with when(first ^ Boolean(True)), cute.arch.elect_one():
+                if adds:
+                    with when(self.arguments.continues), cute.arch.elect_one():
                         asm(_ADD, [], source, *operands)
                 cute.arch.cp_async_bulk_commit_group()
             self.counts[1] += len(batch)

@@ -80,6 +80,7 @@ class RowProgram(Program):
         cute.arch.sync_threads()
         follow_previous_kernel()
         arguments.skip_dead_rows(self.declared)
+        arguments.skip_scale_of_one(self.declared)
         strip, block = divide(cute.arch.block_idx()[0], self.tiling.blocks)
         part = block * self.tiling.warps + index
         with when(strip * STRIP < arguments.rows):

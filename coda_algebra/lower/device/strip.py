@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
+from coda_algebra.lower.device.low_bits import LowBits
 from coda_algebra.lower.device.operands import (
     ITEM_BYTES,
     STRIP,
@@ -41,7 +42,8 @@ from coda_algebra.lower.device.values import Value, each
 
 
 def loaded_tiles(segment: Segment) -> list[Tile]:
-    return [operand for operand in segment.reads if isinstance(operand, Tile)]
+    """The tiles that it reads, and the totals that TMA cannot add to."""
+    return [x for x in segment.tiles if x in segment.reads or (x.adds and x.low)]
 
 
 class Strip:
@@ -73,6 +75,12 @@ class Strip:
             if isinstance(x, Rows | Scalar | Number)
         }
         start_merges([merge for pair in self.merges.values() for merge in pair])
+        self.lows = {
+            x: LowBits(x, self.buffers[x.low], row, warp.lane, row < warp.arguments.rows)
+            for x in segment.tiles
+            if x.low
+        }
+        self.early: list[dict[Tile, list[Register]]] = []  # the low bits of the next chunks
 
     def _rows(self, operand: Rows, rows: Sequence[Register]) -> Value:
         buffer = self.buffers[operand.buffer]
@@ -81,7 +89,8 @@ class Strip:
         return Value([load("global", address, operand.dtype) for address in addresses])
 
     def warm(self, chunk: Register, chunks: int) -> None:
-        """Start bringing the per-column values of some chunks into the cache."""
+        """Start bringing some chunks' per-column values into the cache, and their low bits."""
+        self.early = [self._low_bits(chunk + i) for i in range(chunks)]
         for span in self.segment.reads:
             if isinstance(span, Columns):
                 column = self.warp.lane * (128 // ITEM_BYTES[span.dtype])
@@ -89,6 +98,12 @@ class Strip:
                 column += 0 if span.period else chunk * span.chunk
                 address = self.buffers[span.buffer].address(span.dtype, 0, span.column + column)
                 prefetch("L1", address, wanted & (column < span.width))
+
+    def _low_bits(self, chunk: Register) -> dict[Tile, list[Register]]:
+        return {
+            x: low.load(chunk, self.warp.arguments.continues if x.adds else True)
+            for x, low in self.lows.items()
+        }
 
     def begin(self) -> None:
         for operand, pair in self.merges.items():
@@ -107,14 +122,18 @@ class Strip:
         values.update(
             {x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)}
         )
+        lows = self.early.pop(0) if self.early else self._low_bits(place.chunk)
         values.update(self.warp.take(loaded_tiles(segment), route).items())
+        values.update({x: LowBits.refined(values[x], words) for x, words in lows.items()})
         operands = [self._repeated(x, values[x]) for x in segment.reads]
         results = segment.function(*accumulators, *operands)
         tiles = {}
         for target, result in zip(segment.writes, results, strict=True):
             value = each(lambda x: x, result)
             if isinstance(target, Tile):
-                tiles[target] = value
+                tiles[target] = value + values[target] if target.low else value
+                if target.low:
+                    self.lows[target].store(place.chunk, tiles[target])
             elif isinstance(target, RowPartials | Guard):
                 self._reduce_rows(target, value, place)
             elif isinstance(target, ColumnPartials):
