@@ -36,6 +36,7 @@ class LowBits:
         self, tile: Tile, buffer: Buffer, row: Register, lane: Register, exists: Register
     ) -> None:
         self.tile, self.exists = tile, exists
+        self.waiting: list[tuple[Register, Register, list[Register]]] = []
         self.start = buffer.address("u8", divide(row, STRIP)[0], lane * 16)
 
     def _places(self, chunk: Register) -> list[tuple[Register, Register]]:
@@ -62,11 +63,16 @@ class LowBits:
             for r, row in enumerate(high.rows)
         ])  # fmt: skip
 
-    def store(self, chunk: Register, value: Value) -> None:
-        """Keep what rounding the value to bfloat16 loses."""
+    def keep(self, chunk: Register, value: Value) -> None:
+        """Note what rounding the value to bfloat16 loses."""
         rows = [_offsets(value.row(r)) for r in range(2)]
         for i, (inside, address) in enumerate(self._places(chunk)):
             words = [word for row in rows for word in row[2 * i : 2 * i + 2]]
+            self.waiting.append((inside, address, words))
+
+    def store(self) -> None:
+        """Write all that was noted. A fence between two chunks would wait for these stores."""
+        for inside, address, words in self.waiting:
             store("global", address, "i32", words, inside)
 
 

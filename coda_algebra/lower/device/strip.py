@@ -133,7 +133,7 @@ class Strip:
             if isinstance(target, Tile):
                 tiles[target] = value + values[target] if target.low else value
                 if target.low:
-                    self.lows[target].store(place.chunk, tiles[target])
+                    self.lows[target].keep(place.chunk, tiles[target])
             elif isinstance(target, RowPartials | Guard):
                 self._reduce_rows(target, value, place)
             elif isinstance(target, ColumnPartials):
@@ -154,6 +154,8 @@ class Strip:
 
     def finish(self, part: Register) -> None:
         """Leave the row reductions as the partials numbered `part`."""
+        for low in self.lows.values():
+            low.store()
         for operand, pair in self.running.items():
             for r, running in enumerate(pair):
                 only = self.live[r] & (self.warp.quad == 0)
