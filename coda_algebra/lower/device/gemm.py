@@ -17,6 +17,7 @@ from quack.pipeline import PipelineStateWAdvance
 from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
+from coda_algebra.lower.device.intake import Intake
 from coda_algebra.lower.device.operands import (
     DEPTH,
     ITEM_BYTES,
@@ -284,17 +285,19 @@ class GemmProgram(GemmSm90):
             with when(group == 0):
                 self.pingpong_barrier_arrive(0, "mma")
 
-        def mainloop(segment: Segment) -> None:
+        def mainloop(segment: Segment, intake: Intake) -> None:
             depth = self._segment_depth(arguments, segment)
             stagger = self._stagger(arguments, segment)
-            turn = variables(choose(group == 0, stagger, depth))  # ends with its last stage alone
+            turn = choose(group == 0, stagger, depth)  # ends with its last stage alone
+            issued = variables(Int32(0))
 
             def issue(**stage: Any) -> None:
                 multiply(**stage)
                 if self.tiling.stagger:
-                    turn[0] -= 1
-                    with when(turn[0] == 0):
+                    with when(issued[0] + 1 == turn):
                         self.pingpong_barrier_arrive(1 - group, "mma")
+                intake.at_stage(issued[0], depth)
+                issued[0] += 1
 
             if takes_turns:
                 self.pingpong_barrier_sync(group, "mma")
@@ -325,23 +328,22 @@ class GemmProgram(GemmSm90):
         segment: Segment,
         rows: list[Register],
         tile: Register,
-        mainloop: Callable[[Segment], None],
+        mainloop: Callable[[Segment, Intake], None],
         accumulator: Any,
     ) -> None:
         width = self.tiling.width(segment)
         chunks = width // segment.chunk
         places = [Place(row, tile * chunks + c) for row in rows for c in range(chunks)]
 
-        def route(now: int, ahead: int) -> Place | None:
-            return places[now + ahead] if now + ahead < len(places) else None
-
-        warp.prime(loaded_tiles(segment), functools.partial(route, 0))
+        intake = Intake(warp, loaded_tiles(segment), dict(enumerate(places)).get, len(places))
         strips = [Strip(warp, segment, row, segment.width % width != 0) for row in rows]
         strips[0].warm(tile * chunks, chunks)
+        for strip in strips:
+            strip.load_low_bits(tile * chunks, chunks)
         if self.pingpong:  # waiting is free here, and registers are scarce later
             for strip in strips:
                 strip.begin()
-        mainloop(segment)
+        mainloop(segment, intake)
         for m, strip in enumerate(strips):
             if not self.pingpong:
                 strip.begin()
@@ -351,5 +353,6 @@ class GemmProgram(GemmSm90):
                     blocks = range(start // 8, (start + segment.chunk) // 8)
                     cells = [[(i, r, j) for j in blocks for i in range(2)] for r in range(2)]
                     values.append(Value([[accumulator[x, m, 0] for x in row] for row in cells]))
-                strip.step(functools.partial(route, m * chunks + c), values)
+                number = m * chunks + c
+                strip.step(places[number], functools.partial(intake.take, number), values)
             strip.finish(tile)

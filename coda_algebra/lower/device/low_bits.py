@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
-from coda_algebra.lower.device.arguments import Buffer
 from coda_algebra.lower.device.operands import LOW_COLUMNS, STRIP, Tile
-from coda_algebra.lower.device.ptx import Register, asm, divide, lesser, pack, store, unpack
+from coda_algebra.lower.device.ptx import Register, Store, asm, divide, lesser, pack, unpack
+from coda_algebra.lower.device.staging import Warp, batches
 from coda_algebra.lower.device.values import Value
 
 _LOAD_OR_ZERO = (
@@ -30,50 +30,38 @@ def _permuted(a: Register, b: Register, *chosen: int) -> Register:
 
 
 class LowBits:
-    """Those of one tile's strip. Where `exists` is false, it has none."""
+    """Those of a strip of a tile, for `chunks` chunks from `first` on. Creating it loads them."""
 
-    def __init__(
-        self, tile: Tile, buffer: Buffer, row: Register, lane: Register, exists: Register
-    ) -> None:
-        self.tile, self.exists = tile, exists
-        self.waiting: list[tuple[Register, Register, list[Register]]] = []
-        self.start = buffer.address("u8", divide(row, STRIP)[0], lane * 16)
-
-    def _places(self, chunk: Register) -> list[tuple[Register, Register]]:
-        """For each 32 columns of a chunk, whether they exist and where this thread's bytes are."""
-        columns = (chunk * self.tile.chunk + x for x in range(0, self.tile.chunk, LOW_COLUMNS))
-        return [(self.exists & (x < self.tile.width), self.start + x * STRIP) for x in columns]
-
-    def load(self, chunk: Register, wanted: Register) -> list[Register]:
-        """Four words for each 32 columns: two for the upper row, two for the lower."""
-        return [
-            word
-            for inside, address in self._places(chunk)
-            for word in asm(_LOAD_OR_ZERO, [Int32] * 4, inside & wanted, address)
+    def __init__(self, tile: Tile, warp: Warp, row: Register, first: Register, chunks: int) -> None:
+        arguments, column = warp.arguments, first * tile.chunk
+        byte = column * STRIP + warp.lane * 16
+        start = arguments.buffers[tile.low].address("u8", divide(row, STRIP)[0], byte)
+        places = [
+            (start + x * STRIP, (row < arguments.rows) & (column + x < tile.width))
+            for x in range(0, chunks * tile.chunk, LOW_COLUMNS)
         ]
+        wanted = arguments.continues if tile.adds else True
+        self.loaded = iter([asm(_LOAD_OR_ZERO, [Int32] * 4, x & wanted, at) for at, x in places])
+        self.places = iter(places)
 
-    @staticmethod
-    def refined(high: Value, words: Sequence[Register]) -> Value:
+    def refined(self, high: Value) -> Value:
+        """The next chunk, given its bfloat16."""
+
         def exact(x: Register, word: Register, byte: int) -> Register:
             offset = _permuted(word, Int32(0), _ZERO_BYTE, byte, *[byte + _SIGN_OF] * 2)
             return (x.bitcast(Int32) + offset).bitcast(Float32)
 
+        groups = [next(self.loaded) for _ in high.row(0)[::8]]  # two words for each row
         return Value([
-            [exact(x, words[i // 8 * 4 + 2 * r + i // 4 % 2], i % 4) for i, x in enumerate(row)]
+            [exact(x, groups[i // 8][2 * r + i // 4 % 2], i % 4) for i, x in enumerate(row)]
             for r, row in enumerate(high.rows)
         ])  # fmt: skip
 
-    def keep(self, chunk: Register, value: Value) -> None:
-        """Note what rounding the value to bfloat16 loses."""
-        rows = [_offsets(value.row(r)) for r in range(2)]
-        for i, (inside, address) in enumerate(self._places(chunk)):
-            words = [word for row in rows for word in row[2 * i : 2 * i + 2]]
-            self.waiting.append((inside, address, words))
-
-    def store(self) -> None:
-        """Write all that was noted. A fence between two chunks would wait for these stores."""
-        for inside, address, words in self.waiting:
-            store("global", address, "i32", words, inside)
+    def stores(self, value: Value) -> list[Store]:
+        """Those that keep what rounding the next chunk to bfloat16 loses."""
+        upper, lower = (batches(_offsets(value.row(r)), 2) for r in range(2))
+        groups = zip(upper, lower, self.places, strict=False)
+        return [(address, "i32", [*a, *b], inside) for a, b, (address, inside) in groups]
 
 
 def _offsets(row: Sequence[Register]) -> list[Register]:

@@ -194,11 +194,15 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Staging:
-    """Each warp's shared memory: slots for boxes on their way in and out."""
+    """Each warp's shared memory: slots for boxes on their way in and out.
+
+    In a GEMM, a tile's first `held` boxes move on into registers during the mainloop.
+    """
 
     slot_bytes: int
     loads: int
     stores: int
+    held: int = 0
 
     @property
     def bytes(self) -> int:

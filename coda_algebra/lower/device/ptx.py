@@ -17,6 +17,9 @@ from coda_algebra.lower.device.operands import ITEM_BYTES
 Register = Any
 """A CuTeDSL scalar."""
 
+Store = tuple[Register, str, Sequence[Register], Register]
+"""A `store` yet to be made: its address, dtype, values and condition."""
+
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
 _VECTORS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _WIDEN = {
@@ -140,10 +143,14 @@ def _registers(first: int, count: int) -> str:
 
 def load(space: str, address: Register, dtype: str, count: int = 1) -> list[Register]:
     """Read `count` adjacent values, 16 bytes at most, from `global` or `shared` memory."""
-    size = count * ITEM_BYTES[dtype]
+    return unpack(load_words(space, address, count * ITEM_BYTES[dtype]), dtype)[:count]
+
+
+def load_words(space: str, address: Register, size: int) -> list[Register]:
+    """Read `size` bytes, and leave them packed."""
     words = -(-size // 4)
     text = f"ld.{space}.{_VECTORS[size]} {_registers(0, words)}, [${words}];"
-    return unpack(asm(text, [Int32] * words, address), dtype)[:count]
+    return asm(text, [Int32] * words, address)
 
 
 def store(

@@ -17,7 +17,7 @@ from coda_algebra.lower.device.ptx import (
     asm,
     choose,
     divide,
-    load,
+    load_words,
     pack,
     store,
     unpack,
@@ -48,13 +48,36 @@ class Place(NamedTuple):
 Route = Callable[[int], Place | None]
 """The chunk that a warp visits so many steps from now, or None if it is known to have stopped."""
 
+Words = list[Register]
+"""A thread's share of a box, still packed: its upper row, and then its lower one."""
 
-def _boxes(tiles: Sequence[Tile]) -> list[tuple[Tile, int]]:
+
+def boxes(tiles: Sequence[Tile]) -> list[tuple[Tile, int]]:
     return [(tile, start) for tile in tiles for start in range(0, tile.stored, tile.box)]
 
 
-def _batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+def batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[i : i + size] for i in range(0, len(items), size))
+
+
+def _piece_bytes(tile: Tile) -> int:
+    return min(tile.run * ITEM_BYTES[tile.dtype], 16)
+
+
+def count_words(tile: Tile) -> int:
+    """How many `Words` a box has. A piece of less than four bytes takes a whole one."""
+    return tile.box_bytes // 2 // min(4, _piece_bytes(tile))
+
+
+def unpacked(tiles: Sequence[Tile], fetched: Sequence[Words]) -> dict[Tile, Value]:
+    """The values in one chunk's boxes."""
+    found = {tile: Value([[], []]) for tile in tiles}
+    for (tile, _), words in zip(boxes(tiles), fetched, strict=True):
+        size = _piece_bytes(tile)
+        for row, own in zip(found[tile].rows, batches(words, len(words) // 2), strict=True):
+            for piece in batches(own, -(-size // 4)):
+                row += unpack(piece, tile.dtype)[: size // ITEM_BYTES[tile.dtype]]
+    return found
 
 
 class Warp:
@@ -86,10 +109,10 @@ class Warp:
 
     def _request(self, tiles: Sequence[Tile], route: Route, ahead: int) -> None:
         """Start loading the box that comes `ahead` boxes after the current chunk's first."""
-        boxes = _boxes(tiles)
-        place = route(ahead // len(boxes))
+        listed = boxes(tiles)
+        place = route(ahead // len(listed))
         if place is not None:
-            tile, start = boxes[ahead % len(boxes)]
+            tile, start = listed[ahead % len(listed)]
             slot = divide(self.counts[0] + ahead, self.staging.loads)[1]
             target = self.slots + slot * self.staging.slot_bytes
             if tile.adds:  # TMA gives zeros for rows that do not exist
@@ -106,28 +129,33 @@ class Warp:
         for ahead in range(self.staging.loads if tiles else 0):
             self._request(tiles, route, ahead)
 
+    def fetch(self, tiles: Sequence[Tile], route: Route, batch: Sequence[int]) -> list[Words]:
+        """Read some boxes, counted from the current chunk's first, and refill their slots."""
+        slots, listed, found = self.staging.loads, boxes(tiles), []
+        for i in batch:
+            lap, slot = divide(self.counts[0] + i, slots)
+            cute.arch.mbarrier_wait(self.barriers + slot, lap & 1)
+            tile = listed[i % len(listed)][0]
+            found.append(self._read(tile, self.slots + slot * self.staging.slot_bytes))
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        for i in batch:
+            self._request(tiles, route, i + slots)
+        return found
+
     def take(self, tiles: Sequence[Tile], route: Route) -> dict[Tile, Value]:
-        """Read the current chunk of each tile, and refill the slots that this frees."""
-        found = {tile: Value([[], []]) for tile in tiles}
-        slots, boxes = self.staging.loads, _boxes(tiles)
-        for batch in _batches(range(len(boxes)), slots or 1):
-            for i in batch:
-                lap, slot = divide(self.counts[0] + i, slots)
-                cute.arch.mbarrier_wait(self.barriers + slot, lap & 1)
-                tile = boxes[i][0]
-                self._read(tile, self.slots + slot * self.staging.slot_bytes, found[tile].rows)
-            cute.arch.fence_view_async_shared()
-            cute.arch.sync_warp()
-            for i in batch:
-                self._request(tiles, route, i + slots)
-        self.counts[0] += len(boxes)
+        """Read the current chunk of each tile."""
+        numbers = range(len(boxes(tiles)))
+        fetched = (self.fetch(tiles, route, x) for x in batches(numbers, self.staging.loads or 1))
+        found = unpacked(tiles, [words for batch in fetched for words in batch])
+        self.counts[0] += len(numbers)
         return found
 
     def send(self, values: dict[Tile, Value], place: Place) -> None:
         """Write the current chunk of each tile."""
-        slots, boxes = self.staging.stores, _boxes(list(values))
+        slots, listed = self.staging.stores, boxes(list(values))
         # The last chunk's boxes have left while this one was computed, so one may fill the ring.
-        for batch in _batches(boxes, max(1, slots if len(boxes) <= slots else slots // 2)):
+        for batch in batches(listed, max(1, slots if len(listed) <= slots else slots // 2)):
             cute.arch.cp_async_bulk_wait_group(slots - len(batch), read=True)
             cute.arch.sync_warp()
             sources = []
@@ -170,21 +198,19 @@ class Warp:
     def _pieces(self, tile: Tile, slot: Register) -> Iterator[tuple[int, slice, Register]]:
         """For each plain access of this thread: the row, the registers and the address."""
         size = ITEM_BYTES[tile.dtype]
-        count = min(tile.run, 16 // size)
+        count = _piece_bytes(tile) // size
         for r in range(2):
             own = self._swizzled(tile, self.line + 8 * r, self.quad * (tile.run * size))
             for i in range(0, tile.box // 4, count):
                 byte = (i // tile.run * 4 * tile.run + i % tile.run) * size
                 yield r, slice(i, i + count), slot + (own ^ byte)
 
-    def _read(self, tile: Tile, slot: Register, rows: list[list[Register]]) -> None:
-        matrices = self._matrices(tile, slot)
-        for address in matrices:
-            words = asm(_LOAD_MATRIX, [Int32] * 4, address)
-            for r in range(2):
-                rows[r] += unpack(words[r::2], tile.dtype)
-        for r, share, address in () if matrices else self._pieces(tile, slot):
-            rows[r] += load("shared", address, tile.dtype, share.stop - share.start)
+    def _read(self, tile: Tile, slot: Register) -> Words:
+        if matrices := self._matrices(tile, slot):
+            words = [word for x in matrices for word in asm(_LOAD_MATRIX, [Int32] * 4, x)]
+            return words[0::2] + words[1::2]
+        pieces = (address for _, _, address in self._pieces(tile, slot))
+        return [word for x in pieces for word in load_words("shared", x, _piece_bytes(tile))]
 
     def _write(self, tile: Tile, slot: Register, rows: list[list[Register]]) -> None:
         matrices = self._matrices(tile, slot)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -114,7 +115,10 @@ class RowProgram(Program):
         strip = Strip(warp, segment, row, overhang=False, condensed=condensed)
         strip.begin()
         for chunk in loop(part, chunks, parts):
-            strip.step(route(chunk))
+            strip.load_low_bits(chunk, 1)
+            take = functools.partial(warp.take, loaded_tiles(segment), route(chunk))
+            strip.step(route(chunk)(0), take)
+            strip.flush()
         strip.finish(part)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cutlass import Float32, Int32
 
@@ -27,6 +27,7 @@ from coda_algebra.lower.device.operands import (
 from coda_algebra.lower.device.partials import Condensed, Merge, Running, start_merges
 from coda_algebra.lower.device.ptx import (
     Register,
+    Store,
     choose,
     divide,
     exchange,
@@ -37,7 +38,7 @@ from coda_algebra.lower.device.ptx import (
     store,
     when,
 )
-from coda_algebra.lower.device.staging import Place, Route, Warp
+from coda_algebra.lower.device.staging import Place, Warp
 from coda_algebra.lower.device.values import Value, each
 
 
@@ -75,12 +76,8 @@ class Strip:
             if isinstance(x, Rows | Scalar | Number)
         }
         start_merges([merge for pair in self.merges.values() for merge in pair])
-        self.lows = {
-            x: LowBits(x, self.buffers[x.low], row, warp.lane, row < warp.arguments.rows)
-            for x in segment.tiles
-            if x.low
-        }
-        self.early: list[dict[Tile, list[Register]]] = []  # the low bits of the next chunks
+        self.lows: dict[Tile, LowBits] = {}
+        self.waiting: list[Store] = []
 
     def _rows(self, operand: Rows, rows: Sequence[Register]) -> Value:
         buffer = self.buffers[operand.buffer]
@@ -89,8 +86,7 @@ class Strip:
         return Value([load("global", address, operand.dtype) for address in addresses])
 
     def warm(self, chunk: Register, chunks: int) -> None:
-        """Start bringing some chunks' per-column values into the cache, and their low bits."""
-        self.early = [self._low_bits(chunk + i) for i in range(chunks)]
+        """Start bringing the per-column values of some chunks into the cache."""
         for span in self.segment.reads:
             if isinstance(span, Columns):
                 column = self.warp.lane * (128 // ITEM_BYTES[span.dtype])
@@ -99,11 +95,10 @@ class Strip:
                 address = self.buffers[span.buffer].address(span.dtype, 0, span.column + column)
                 prefetch("L1", address, wanted & (column < span.width))
 
-    def _low_bits(self, chunk: Register) -> dict[Tile, list[Register]]:
-        return {
-            x: low.load(chunk, self.warp.arguments.continues if x.adds else True)
-            for x, low in self.lows.items()
-        }
+    def load_low_bits(self, chunk: Register, chunks: int) -> None:
+        """Start loading those of the chunks that the next steps visit."""
+        split = (x for x in self.segment.tiles if x.low)
+        self.lows = {x: LowBits(x, self.warp, self.row, chunk, chunks) for x in split}
 
     def begin(self) -> None:
         for operand, pair in self.merges.items():
@@ -114,17 +109,19 @@ class Strip:
             if isinstance(x, RowPartials | Guard)
         }
 
-    def step(self, route: Route, accumulators: Sequence[Value] = ()) -> None:
-        """Read, compute and write the route's current chunk."""
-        place, segment = route(0), self.segment
-        assert place is not None
-        values = dict(self.known)
+    def step(
+        self,
+        place: Place,
+        take: Callable[[], dict[Tile, Value]],
+        accumulators: Sequence[Value] = (),
+    ) -> None:
+        """Read, compute and write a chunk. `take` gives its loaded tiles."""
+        segment, values = self.segment, dict(self.known)
         values.update(
             {x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)}
         )
-        lows = self.early.pop(0) if self.early else self._low_bits(place.chunk)
-        values.update(self.warp.take(loaded_tiles(segment), route).items())
-        values.update({x: LowBits.refined(values[x], words) for x, words in lows.items()})
+        values.update(take().items())
+        values.update({x: low.refined(values[x]) for x, low in self.lows.items()})
         operands = [self._repeated(x, values[x]) for x in segment.reads]
         results = segment.function(*accumulators, *operands)
         tiles = {}
@@ -133,7 +130,7 @@ class Strip:
             if isinstance(target, Tile):
                 tiles[target] = value + values[target] if target.low else value
                 if target.low:
-                    self.lows[target].keep(place.chunk, tiles[target])
+                    self.waiting += self.lows[target].stores(tiles[target])
             elif isinstance(target, RowPartials | Guard):
                 self._reduce_rows(target, value, place)
             elif isinstance(target, ColumnPartials):
@@ -152,10 +149,15 @@ class Strip:
             address = self.buffers[target.buffer].address(target.dtype, row, column)
             store("global", address, target.dtype, value.row(r)[-1:], only)
 
+    def flush(self) -> None:
+        """Make the plain stores of the chunks so far. A later chunk's fence would wait for them."""
+        for arguments in self.waiting:
+            store("global", *arguments)
+        self.waiting.clear()
+
     def finish(self, part: Register) -> None:
         """Leave the row reductions as the partials numbered `part`."""
-        for low in self.lows.values():
-            low.store()
+        self.flush()
         for operand, pair in self.running.items():
             for r, running in enumerate(pair):
                 only = self.live[r] & (self.warp.quad == 0)
@@ -224,6 +226,5 @@ class Strip:
         for i, total in enumerate(sums):
             column = self._column(place.chunk * target.chunk, target.run, first + i)
             only = (column < target.width) & (self.row < self.warp.arguments.rows)
-            store(
-                "global", buffer.address("f32", part, target.column + column), "f32", [total], only
-            )
+            address = buffer.address("f32", part, target.column + column)
+            self.waiting.append((address, "f32", [total], only))
