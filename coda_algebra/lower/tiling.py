@@ -33,6 +33,7 @@ _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 10  # stages; a group alone takes more energy for each multiply
+_HELD = 64  # registers for loaded boxes; a split total's low bits need some of them
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 _LINE_BYTES = 128  # of L2, which adds to whole lines faster
 _KEPT_BYTES = 8 << 20  # of a right operand stay in L2 while rows and results pass through
@@ -99,10 +100,12 @@ def _traffic(group: Group) -> tuple[float, float]:
     )
 
 
-def _staging(body: Body, box_bytes: int, slots: int) -> Staging:
+def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     loads, stores = (any(sizes) for sizes in zip(*map(_traffic, body.groups), strict=True))
     outgoing = stores * min(4, slots // 2 if loads else slots)
-    return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing)
+    split = any(sink.target.low for group in body.groups for sink in group.sinks)
+    held = _HELD - 16 * split if loads and not pingpong else 0  # a lone mainloop would wait
+    return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing, held)
 
 
 def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:
@@ -175,7 +178,7 @@ def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
                 slots = (SHARED_BYTES - 1024 - stages * stage) // (8 * STRIP * box)
                 tiling = GemmTiling(
                     storage(dtype), 128, columns, pingpong, stages, _slab(body, columns),
-                    _staging(body, box, slots), 0 if pingpong else stagger,
+                    _staging(body, box, slots, pingpong), 0 if pingpong else stagger,
                 )  # fmt: skip
                 yield Choice(tiling, chunks, box)
 
@@ -237,5 +240,6 @@ def _epilogue(group: Group, tiling: GemmTiling) -> float:
     loaded, stored = _traffic(group)
     crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
     maxima = sum(sink.target.how == "sumexp" for sink in group.sinks)
+    loaded -= min(loaded, 4) / 2 * bool(tiling.staging.held)
     traffic = 45 * loaded + 40 * stored * crowding + 25 * stored * _adds(group)
     return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)

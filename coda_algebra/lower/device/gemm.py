@@ -17,7 +17,7 @@ from quack.pipeline import PipelineStateWAdvance
 from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
-from coda_algebra.lower.device.intake import Intake
+from coda_algebra.lower.device.intake import Intake, comes_early
 from coda_algebra.lower.device.operands import (
     DEPTH,
     ITEM_BYTES,
@@ -242,8 +242,9 @@ class GemmProgram(GemmSm90):
 
     def _prefetched(self, segment: Segment) -> list[Tile]:
         """A loop's totals, and what the epilogue loads unless it can wait: loading comes first."""
-        loaded = [] if self.pingpong else [x for x in loaded_tiles(segment) if not x.cyclic]
-        return list(dict.fromkeys(loaded + [x for x in segment.tiles if x.adds]))
+        loaded, chunks = loaded_tiles(segment), self.tiling.width(segment) // segment.chunk
+        late = not (self.pingpong or comes_early(self.tiling.staging, loaded, chunks))
+        return [x for x in segment.tiles if x.adds or (late and x in loaded and not x.cyclic)]
 
     def _prefetcher(
         self, warp: Warp, segment: Segment, row: Register, tile: Register, depth: Register
@@ -340,13 +341,13 @@ class GemmProgram(GemmSm90):
         strips[0].warm(tile * chunks, chunks)
         for strip in strips:
             strip.load_low_bits(tile * chunks, chunks)
-        if self.pingpong:  # waiting is free here, and registers are scarce later
-            for strip in strips:
-                strip.begin()
+        crowded = self.pingpong and self.tiling.columns > 128  # no registers for unmerged parts
+        for strip in strips if crowded else ():
+            strip.begin()
         mainloop(segment, intake)
+        for strip in () if crowded else strips:
+            strip.begin()
         for m, strip in enumerate(strips):
-            if not self.pingpong:
-                strip.begin()
             for c in range(chunks):
                 values = []
                 for start in range(c * segment.chunk, self.tiling.columns, width):

@@ -6,14 +6,27 @@ move on into spare registers before the epilogue starts, and the rest come at an
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
 
 from cutlass import Int32
 
-from coda_algebra.lower.device.operands import Tile
+from coda_algebra.lower.device.operands import Staging, Tile
 from coda_algebra.lower.device.ptx import Register, divide, variables, when
 from coda_algebra.lower.device.staging import Route, Warp, Words, boxes, count_words, unpacked
 from coda_algebra.lower.device.values import Value
+
+
+def _held(staging: Staging, tiles: Sequence[Tile], chunks: int) -> list[int]:
+    """The registers that each of the first boxes takes."""
+    sizes = [count_words(tile) for tile, _ in boxes(tiles)] * chunks
+    return sizes[: bisect.bisect_right(list(itertools.accumulate(sizes)), staging.held)]
+
+
+def comes_early(staging: Staging, tiles: Sequence[Tile], chunks: int) -> bool:
+    """Whether every box is requested before the mainloop ends."""
+    return len(_held(staging, tiles, chunks)) + staging.loads >= len(boxes(tiles)) * chunks
 
 
 class Intake:
@@ -21,12 +34,9 @@ class Intake:
 
     def __init__(self, warp: Warp, tiles: Sequence[Tile], route: Route, chunks: int) -> None:
         self.warp, self.tiles, self.route, self.chunks = warp, tiles, route, chunks
-        listed = boxes(tiles)
-        self.each, self.total = len(listed), len(listed) * chunks
-        self.held = [
-            variables(*[Int32(0)] * count_words(listed[i % self.each][0]))
-            for i in range(min(warp.staging.held, self.total))
-        ]
+        self.each = len(boxes(tiles))
+        self.total = self.each * chunks
+        self.held = [variables(*[Int32(0)] * n) for n in _held(warp.staging, tiles, chunks)]
         self.fetched: list[Words] = []
         warp.prime(tiles, route)
 

@@ -196,7 +196,7 @@ class Chunk:
 class Staging:
     """Each warp's shared memory: slots for boxes on their way in and out.
 
-    In a GEMM, a tile's first `held` boxes move on into registers during the mainloop.
+    In a GEMM, a tile's first boxes move on into `held` registers during the mainloop.
     """
 
     slot_bytes: int
