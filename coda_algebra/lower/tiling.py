@@ -104,7 +104,7 @@ def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     loads, stores = (any(sizes) for sizes in zip(*map(_traffic, body.groups), strict=True))
     outgoing = stores * min(4, slots // 2 if loads else slots)
     split = any(sink.target.low for group in body.groups for sink in group.sinks)
-    held = _HELD - 16 * split if loads and not pingpong else 0  # a lone mainloop would wait
+    held = _HELD - 16 * split if not pingpong else 0  # a lone mainloop would wait
     return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing, held)
 
 

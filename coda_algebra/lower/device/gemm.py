@@ -17,7 +17,7 @@ from quack.pipeline import PipelineStateWAdvance
 from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
-from coda_algebra.lower.device.intake import Intake, comes_early
+from coda_algebra.lower.device.holding import Holder, comes_early
 from coda_algebra.lower.device.operands import (
     DEPTH,
     ITEM_BYTES,
@@ -286,7 +286,7 @@ class GemmProgram(GemmSm90):
             with when(group == 0):
                 self.pingpong_barrier_arrive(0, "mma")
 
-        def mainloop(segment: Segment, intake: Intake) -> None:
+        def mainloop(segment: Segment) -> None:
             depth = self._segment_depth(arguments, segment)
             stagger = self._stagger(arguments, segment)
             turn = choose(group == 0, stagger, depth)  # ends with its last stage alone
@@ -297,7 +297,7 @@ class GemmProgram(GemmSm90):
                 if self.tiling.stagger:
                     with when(issued[0] + 1 == turn):
                         self.pingpong_barrier_arrive(1 - group, "mma")
-                intake.at_stage(issued[0], depth)
+                holders[id(segment)].at_stage(issued[0], depth)
                 issued[0] += 1
 
             if takes_turns:
@@ -313,6 +313,11 @@ class GemmProgram(GemmSm90):
         else:
             items = loop(order.first, choose(group == 0, order.stop, order.whole), order.step)
             offsets = [index * STRIP]
+        spare = variables(*[Int32(0)] * max(1, self.tiling.staging.held))
+        lags, holders = len(self.segments) == 1, {}
+        for segment in self.segments:
+            chunks = len(offsets) * self.tiling.width(segment) // segment.chunk
+            holders[id(segment)] = Holder(warp, segment, chunks, spare, lags)
         for item in items:
             if self.pingpong:  # skip the stages that the other group uses
                 with when(item > order.first):
@@ -320,31 +325,32 @@ class GemmProgram(GemmSm90):
             row, column = order.locate(item)
             for segment, tile in self._branches(column):
                 rows = [row + offset for offset in offsets]
-                self._tile(warp, segment, rows, tile, mainloop, accumulator)
+                self._tile(holders[id(segment)], segment, rows, tile, mainloop, accumulator)
+        for holder in holders.values():
+            holder.drain()
         warp.drain()
 
     def _tile(
         self,
-        warp: Warp,
+        holder: Holder,
         segment: Segment,
         rows: list[Register],
         tile: Register,
-        mainloop: Callable[[Segment, Intake], None],
+        mainloop: Callable[[Segment], None],
         accumulator: Any,
     ) -> None:
         width = self.tiling.width(segment)
         chunks = width // segment.chunk
         places = [Place(row, tile * chunks + c) for row in rows for c in range(chunks)]
-
-        intake = Intake(warp, loaded_tiles(segment), dict(enumerate(places)).get, len(places))
-        strips = [Strip(warp, segment, row, segment.width % width != 0) for row in rows]
+        holder.start(places)
+        strips = [Strip(holder.warp, segment, row, segment.width % width != 0) for row in rows]
         strips[0].warm(tile * chunks, chunks)
         for strip in strips:
             strip.load_low_bits(tile * chunks, chunks)
         crowded = self.pingpong and self.tiling.columns > 128  # no registers for unmerged parts
         for strip in strips if crowded else ():
             strip.begin()
-        mainloop(segment, intake)
+        mainloop(segment)
         for strip in () if crowded else strips:
             strip.begin()
         for m, strip in enumerate(strips):
@@ -355,5 +361,6 @@ class GemmProgram(GemmSm90):
                     cells = [[(i, r, j) for j in blocks for i in range(2)] for r in range(2)]
                     values.append(Value([[accumulator[x, m, 0] for x in row] for row in cells]))
                 number = m * chunks + c
-                strip.step(places[number], functools.partial(intake.take, number), values)
+                take = functools.partial(holder.take, number)
+                holder.give(number, strip.step(places[number], take, values))
             strip.finish(tile)

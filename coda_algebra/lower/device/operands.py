@@ -196,7 +196,7 @@ class Chunk:
 class Staging:
     """Each warp's shared memory: slots for boxes on their way in and out.
 
-    In a GEMM, a tile's first boxes move on into `held` registers during the mainloop.
+    In a GEMM, boxes also wait in `held` registers, so that they move during a mainloop.
     """
 
     slot_bytes: int

@@ -157,9 +157,14 @@ def store(
     space: str, address: Register, dtype: str, values: Sequence[Register], only: Register = True
 ) -> None:
     """Write adjacent values, 16 bytes at most, in the threads where `only` holds."""
-    words = pack(values, dtype)
-    vector = _VECTORS[len(values) * ITEM_BYTES[dtype]]
-    text = f"@$0 st.{space}.{vector} [$1], {_registers(2, len(words))};"
+    store_words(space, address, len(values) * ITEM_BYTES[dtype], pack(values, dtype), only)
+
+
+def store_words(
+    space: str, address: Register, size: int, words: Sequence[Register], only: Register = True
+) -> None:
+    """Write `size` bytes that are packed already."""
+    text = f"@$0 st.{space}.{_VECTORS[size]} [$1], {_registers(2, len(words))};"
     asm(text, [], Boolean(only), address, *words)
 
 

@@ -6,6 +6,7 @@ Warps never wait for each other here, so an epilogue has no block-wide barrier.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint8, cute
@@ -19,7 +20,7 @@ from coda_algebra.lower.device.ptx import (
     divide,
     load_words,
     pack,
-    store,
+    store_words,
     unpack,
     variables,
     when,
@@ -52,6 +53,15 @@ Words = list[Register]
 """A thread's share of a box, still packed: its upper row, and then its lower one."""
 
 
+class Box(NamedTuple):
+    """Results on their way out: a chunk of a tile, from its column `start` on."""
+
+    tile: Tile
+    start: int
+    place: Place
+    words: Words
+
+
 def boxes(tiles: Sequence[Tile]) -> list[tuple[Tile, int]]:
     return [(tile, start) for tile in tiles for start in range(0, tile.stored, tile.box)]
 
@@ -77,6 +87,17 @@ def unpacked(tiles: Sequence[Tile], fetched: Sequence[Words]) -> dict[Tile, Valu
         for row, own in zip(found[tile].rows, batches(words, len(words) // 2), strict=True):
             for piece in batches(own, -(-size // 4)):
                 row += unpack(piece, tile.dtype)[: size // ITEM_BYTES[tile.dtype]]
+    return found
+
+
+def packed(values: dict[Tile, Value], place: Place) -> list[Box]:
+    """One chunk's values in boxes."""
+    found = []
+    for tile, start in boxes(list(values)):
+        rows = (values[tile].row(r)[start // 4 : (start + tile.box) // 4] for r in range(2))
+        count = _piece_bytes(tile) // ITEM_BYTES[tile.dtype]
+        words = [word for row in rows for x in batches(row, count) for word in pack(x, tile.dtype)]
+        found.append(Box(tile, start, place, words))
     return found
 
 
@@ -151,22 +172,21 @@ class Warp:
         self.counts[0] += len(numbers)
         return found
 
-    def send(self, values: dict[Tile, Value], place: Place) -> None:
-        """Write the current chunk of each tile."""
-        slots, listed = self.staging.stores, boxes(list(values))
+    def send(self, listed: Sequence[Box]) -> None:
+        """Write boxes."""
+        slots = self.staging.stores
         # The last chunk's boxes have left while this one was computed, so one may fill the ring.
         for batch in batches(listed, max(1, slots if len(listed) <= slots else slots // 2)):
             cute.arch.cp_async_bulk_wait_group(slots - len(batch), read=True)
             cute.arch.sync_warp()
             sources = []
-            for i, (tile, start) in enumerate(batch):
+            for i, box in enumerate(batch):
                 slot = self.staging.loads + divide(self.counts[1] + i, slots)[1]
                 sources.append(self.slots + slot * self.staging.slot_bytes)
-                share = slice(start // 4, (start + tile.box) // 4)
-                self._write(tile, sources[-1], [values[tile].row(r)[share] for r in range(2)])
+                self._write(box.tile, sources[-1], box.words)
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
-            for source, (tile, start) in zip(sources, batch, strict=True):
+            for source, (tile, start, place, _) in zip(sources, batch, strict=True):
                 operands = self._coordinates(tile, start, place)
                 adds = tile.adds and not tile.low
                 stores = self.arguments.continues ^ Boolean(True) if adds else True
@@ -195,27 +215,27 @@ class Warp:
         own = self._swizzled(tile, self.lane & 15, self.lane & 16)
         return [slot + (own ^ byte) for byte in range(0, tile.box_bytes, 32)]
 
-    def _pieces(self, tile: Tile, slot: Register) -> Iterator[tuple[int, slice, Register]]:
-        """For each plain access of this thread: the row, the registers and the address."""
+    def _pieces(self, tile: Tile, slot: Register) -> Iterator[Register]:
+        """The address of each plain access of this thread, in the order of its words."""
         size = ITEM_BYTES[tile.dtype]
-        count = _piece_bytes(tile) // size
         for r in range(2):
             own = self._swizzled(tile, self.line + 8 * r, self.quad * (tile.run * size))
-            for i in range(0, tile.box // 4, count):
-                byte = (i // tile.run * 4 * tile.run + i % tile.run) * size
-                yield r, slice(i, i + count), slot + (own ^ byte)
+            for i in range(0, tile.box // 4, _piece_bytes(tile) // size):
+                yield slot + (own ^ (i // tile.run * 4 * tile.run + i % tile.run) * size)
 
     def _read(self, tile: Tile, slot: Register) -> Words:
         if matrices := self._matrices(tile, slot):
             words = [word for x in matrices for word in asm(_LOAD_MATRIX, [Int32] * 4, x)]
             return words[0::2] + words[1::2]
-        pieces = (address for _, _, address in self._pieces(tile, slot))
+        pieces = self._pieces(tile, slot)
         return [word for x in pieces for word in load_words("shared", x, _piece_bytes(tile))]
 
-    def _write(self, tile: Tile, slot: Register, rows: list[list[Register]]) -> None:
-        matrices = self._matrices(tile, slot)
-        for i, address in enumerate(matrices):
-            upper, lower = (pack(row[4 * i : 4 * i + 4], tile.dtype) for row in rows)
-            asm(_STORE_MATRIX, [], address, upper[0], lower[0], upper[1], lower[1])
-        for r, share, address in () if matrices else self._pieces(tile, slot):
-            store("shared", address, tile.dtype, rows[r][share])
+    def _write(self, tile: Tile, slot: Register, words: Words) -> None:
+        if matrices := self._matrices(tile, slot):
+            pairs = zip(*batches(words, len(words) // 2), strict=True)
+            for address, four in zip(matrices, batches([*chain(*pairs)], 4), strict=True):
+                asm(_STORE_MATRIX, [], address, *four)
+            return
+        size = _piece_bytes(tile)
+        for x, piece in zip(self._pieces(tile, slot), batches(words, -(-size // 4)), strict=True):
+            store_words("shared", x, size, piece)

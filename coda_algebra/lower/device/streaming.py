@@ -34,7 +34,7 @@ from coda_algebra.lower.device.ptx import (
     variables,
     when,
 )
-from coda_algebra.lower.device.staging import Place, Warp
+from coda_algebra.lower.device.staging import Place, Warp, packed
 from coda_algebra.lower.device.strip import Strip, loaded_tiles
 from coda_algebra.lower.device.values import Value, each
 
@@ -117,7 +117,7 @@ class RowProgram(Program):
         for chunk in loop(part, chunks, parts):
             strip.load_low_bits(chunk, 1)
             take = functools.partial(warp.take, loaded_tiles(segment), route(chunk))
-            strip.step(route(chunk)(0), take)
+            warp.send(packed(strip.step(Place(row, chunk), take), Place(row, chunk)))
             strip.flush()
         strip.finish(part)
 

@@ -114,8 +114,8 @@ class Strip:
         place: Place,
         take: Callable[[], dict[Tile, Value]],
         accumulators: Sequence[Value] = (),
-    ) -> None:
-        """Read, compute and write a chunk. `take` gives its loaded tiles."""
+    ) -> dict[Tile, Value]:
+        """Compute a chunk, and write all results but its tiles. `take` gives the loaded ones."""
         segment, values = self.segment, dict(self.known)
         values.update(
             {x: self._columns(x, place) for x in segment.reads if isinstance(x, Columns | Index)}
@@ -138,7 +138,7 @@ class Strip:
             else:
                 assert isinstance(target, Rows | Cell)
                 self._store_per_row(target, value, place)
-        self.warp.send(tiles, place)
+        return tiles
 
     def _store_per_row(self, target: Rows | Cell, value: Value, place: Place) -> None:
         for r, row in enumerate(self.rows):
