@@ -15,10 +15,10 @@ GUARD_MARGIN = 50
 
 
 class Finish(NamedTuple):
-    """A step that overwrites `value` with its product with `scale`. At 1, it has nothing to do."""
+    """A step that overwrites `value` with its product with a number."""
 
     value: Node
-    scale: Node
+    scale: Node | None  # the number, if it is an input. At 1, the step then has nothing to do
 
 
 @dataclass(frozen=True)

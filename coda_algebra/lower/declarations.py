@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import GUARD_MARGIN
+from coda_algebra.ir.steps import GUARD_MARGIN, Finish
 from coda_algebra.lower import tiling as tilings
 from coda_algebra.lower.device import operands as op
 from coda_algebra.lower.expressions import VOCABULARY, function_source, varies
@@ -42,7 +42,7 @@ class Declaration:
     loop: InLoop | None = None
     rank: int = 0  # of its tiling, in the cost model's list
     in_order: bool = False  # its sums must equal those of another kernel, bit for bit
-    in_place: bool = False  # it scales a value where it lies: see `Finish`
+    finish: Finish | None = None  # if it scales a value where it lies
     buffers: dict[Matrix | Target, str] = field(default_factory=dict)
     numbers: dict[Node, str] = field(default_factory=dict)
     segments: list[op.Segment] = field(default_factory=list)
@@ -238,7 +238,7 @@ class Declaration:
             )
             entries.append(_show_segment(title, segment))
         entries += [f"chunk={_show(self.chunk)}"] * (self.chunk is not None)
-        if self.in_place:
+        if self.finish and self.finish.scale:
             (scale,) = (x for x in self.segments[0].reads if isinstance(x, op.Scalar))
             entries.append(f"unless_one={_show(scale)}")
         listed = "".join(f"    {entry},\n" for entry in entries).replace("'", '"')

@@ -38,7 +38,7 @@ class LiveFirst:
         scope.code.add(f"_pair_rows({total}, {flags}, {self.partners}, {scratch}, {self.live})")
         self.order = scope.code.assign(scope.names.fresh("order"), f"{self.partners}[:, 0]")
         scope.values[LIVE.node] = self.live
-        self.swapped: set[Node] = set()  # in place, as nothing else reads them
+        self.swapped: list[Node] = []  # in place, as nothing else reads them
 
     def chunk(self, node: Node, part: str) -> str:
         """An expression for a turn's rows. All are moved at once if that costs no memory."""
@@ -47,7 +47,7 @@ class LiveFirst:
         alone = [viewed(x, scope.stored) for x in self.loop.sliced].count(node) == 1
         if node in scope.spent and alone and shape == (self.rows, columns):
             self._move("_swap_rows", name)
-            self.swapped.add(node)
+            self.swapped.append(node)
             return scope.value(node) + part
         if columns == 1 or node in scope.spent:
             return scope.assign(node, f"{scope.value(node)}[{self.order}]") + part

@@ -11,11 +11,12 @@ import sympy
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
+from coda_algebra.lower.choosing import lowered
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
-from coda_algebra.lower.host import Host, lowered
+from coda_algebra.lower.host import Host
 from coda_algebra.lower.live_rows import MOVERS
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.scope import Scope
@@ -144,7 +145,7 @@ def _pieces(
 
 def refusal(step: Step) -> str | None:
     """Why a step that should be a generated kernel runs unfused on the GPU, if it does."""
-    kernel = lowered(step, dict.fromkeys(map(viewed, step.inputs)))
+    kernel = lowered(step, dict.fromkeys(map(viewed, step.inputs)), {})
     return str(kernel) if isinstance(kernel, Refused) else None
 
 

@@ -12,7 +12,6 @@ from coda_algebra.ir import Node, Shape, Size
 from coda_algebra.ir.steps import viewed
 from coda_algebra.lower import spelling
 from coda_algebra.lower.chunking import ROWS
-from coda_algebra.lower.device.operands import LOW_COLUMNS, STRIP
 from coda_algebra.lower.flattening import Matrix
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Partials
@@ -28,13 +27,6 @@ def empty(rows: str, columns: int, dtype: torch.dtype, boxed: bool = False) -> s
     """An expression for a new matrix. A `boxed` one can be moved by TMA."""
     ragged = boxed and _needs_padding(columns, dtype)
     return f"{'padded' if ragged else 'dense'}({rows}, {columns}, {dtype}, device)"
-
-
-def low_bits(total: Node) -> Matrix:
-    """The buffer for a split total's low bits. It has a row for each strip."""
-    rows, columns = total.shape
-    shape = -(-rows // STRIP), STRIP * (columns + -columns % LOW_COLUMNS)
-    return Matrix(Node("input", (), ("low_bits", total), shape, torch.uint8), *shape)
 
 
 @dataclass

@@ -67,7 +67,7 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
     """In a loop, what is not cut by rows is read, or added to, once for each chunk."""
     if step.kind == "torch":
         return unfused_cost(step, sizes)
-    if step.finish:  # the loss's gradient is usually 1
+    if step.finish and step.finish.scale:  # the loss's gradient is usually 1
         return kernel(_stored_bytes(step.finish.scale, sizes))
     chunks = _ceiling(ir.size_value(loop.sliced[0].shape[0], sizes), loop.rows) if loop else 1
     by_row = {*loop.sliced, *(x for inner in loop.steps for x in inner.outputs)} if loop else ()

@@ -8,15 +8,16 @@ from dataclasses import replace
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Finish, Loop, Step, viewed
 from coda_algebra.planner.schedule import Schedule
 from coda_algebra.rules.layout import zero_stays_zero
 
-_REASON = (
-    "it scales a finished gradient in place by the loss's own gradient, and returns at once if"
-    " that is 1; there is nothing more to fuse"
-)
+_REASONS = {
+    True: "it scales a finished gradient in place by the loss's own gradient, and returns at once"
+    " if that is 1; there is nothing more to fuse",
+    False: "it scales a finished gradient in place; if the loss is a plain sum or mean, and"
+    " `backward()` starts from it, this step returns at once",
+}
 
 
 def finished_in_place(schedule: Schedule) -> Schedule:
@@ -35,7 +36,7 @@ def finished_in_place(schedule: Schedule) -> Schedule:
         value, dtype = finish.value, step.outputs[0].dtype
         rounds = value in loop.summed and dtype == torch.bfloat16
         if value in left and uses[value] == 1 and (rounds or dtype == value.dtype):
-            steps[i] = replace(step, finish=finish, reason=_REASON)
+            steps[i] = replace(step, finish=finish, reason=_REASONS[finish.scale is not None])
             split += [value] * rounds
     parts = tuple(replace(x, split=tuple(split)) if x is loop else x for x in forward.steps)
     return replace(
@@ -46,18 +47,18 @@ def finished_in_place(schedule: Schedule) -> Schedule:
 
 
 def _scaling(step: Step) -> Finish | None:
-    """The step's two inputs, if it multiplies a matrix by a number and does nothing else."""
-    if step.kind != "rows" or len(step.inputs) != 2 or len(step.outputs) != 1:
+    """What the step multiplies, if it multiplies a matrix by a number and does nothing else."""
+    matrices = [x for x in step.inputs if ir.product(x.shape) != 1]
+    if step.kind != "rows" or len(matrices) != 1 or len(step.outputs) != 1:
         return None
-    value, scale = sorted(step.inputs, key=lambda x: x.shape == (1, 1))
-    columns = value.shape[-1] if value.rank == 2 else None
-    if scale.shape != (1, 1) or value.shape[0] == 1 or not isinstance(columns, int) or columns % 8:
+    (value,), (output,) = matrices, step.outputs
+    columns = value.shape[1] if value.rank == 2 and value.shape[0] != 1 else None
+    if not isinstance(columns, int) or columns % 8:
         return None
-
-    def wide(x: Node) -> Node:
-        return ir.cast(x, torch.float32)
-
-    scaled = zero_stays_zero(wide(value) * wide(scale), wide(value))
-    (output,) = step.outputs
-    same = scaled is not None and output is ir.cast(scaled.result, output.dtype)
-    return Finish(value, scale) if same else None
+    wide = ir.cast(value, torch.float32)
+    for node in (x for x in step.body if x.op == "mul" and x.inputs[0] is wide):
+        scaled, scale = zero_stays_zero(node, wide), node.inputs[1]
+        if scaled and output is ir.cast(scaled.result, output.dtype) and scale.shape == (1, 1):
+            given = (x for x in step.inputs if ir.cast(x, torch.float32) is scale)
+            return Finish(value, next(given, None))
+    return None

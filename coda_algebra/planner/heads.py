@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import sympy
+
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import VIEWS, viewed
@@ -67,23 +69,24 @@ def as_mean(pivot: Node, seeded: Sequence[Node]) -> Node:
         if not (divides or user.op == "reshape") or ir.product(user.shape) != 1:
             break
         node = user
-    return node if list(seeded) == [node] and node.op in ("mul", "reshape") else pivot
+    return node if node in seeded and node.op in ("mul", "reshape") else pivot
 
 
 def _is_share(node: Node) -> bool:
-    """Whether it is one over an integer: a size, a count of rows, or one that is passed in."""
+    """Whether it is a modest fraction, or one over a size, a count of rows or a given integer."""
     node = viewed(node)
     if node.op == "const":
-        return (
-            not getattr(node.attrs[0], "free_symbols", ())
-            and _LEAST_SHARE <= abs(node.attrs[0]) <= 1
-        )
+        (number,) = node.attrs
+        if isinstance(number, sympy.Expr):
+            return bool((1 / number).is_integer)
+        return bool(_LEAST_SHARE <= abs(number) <= 1)
     if node.op != "pow" or node.attrs[0] != -1:
         return False
     count = node.inputs[0]
     while count.dtype.is_floating_point and count.op in ("sum", "cast", *VIEWS):
         count = count.inputs[0]
-    return not count.dtype.is_floating_point
+    is_size = count.op == "const" and getattr(count.attrs[0], "is_integer", None) is True
+    return is_size or not count.dtype.is_floating_point
 
 
 def _adds_up_rows(nodes: Sequence[Node], after: Collection[Node]) -> bool:
