@@ -26,6 +26,7 @@ class Fragment:
     writes: frozenset[int] = frozenset()  # the operands that it changes in place
     ordered: bool = False  # whether it may have effects that no other call can be moved across
     random: bool = False
+    undecided: bool = False  # it lacks a result since it compares sizes that vary
 
     @property
     def has_effects(self) -> bool:

@@ -5,6 +5,7 @@ Asking a symbolic value for a Python one, with `int`, `float` or `bool`, is what
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 import sympy
@@ -14,7 +15,7 @@ from torch import SymFloat, SymInt, fx
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment, is_weight_product
 from coda_algebra.capture.symbols import Symbols, hint
-from coda_algebra.capture.values import example, is_parameter, op_name, operands
+from coda_algebra.capture.values import example, is_parameter, op_name, operands, tensors
 
 
 def fix_module_constants(graph: fx.Graph) -> None:
@@ -52,6 +53,20 @@ def equate_factors(symbols: Symbols) -> None:
             for a, b in zip(left, right, strict=True):
                 if hint(a) == hint(b):
                     bool(a == b)
+
+
+def equate_operands(fragments: Mapping[fx.Node, Fragment]) -> bool:
+    """Guard on sizes being equal where a call needs that to translate. Return whether one did.
+
+    An index of `gather` may have fewer rows than its source, so Dynamo keeps the two apart.
+    """
+    pairs: list[tuple[SymInt, SymInt]] = []
+    for node in (node for node, fragment in fragments.items() if fragment.undecided):
+        shapes = [x.shape for source in operands(node) for x in tensors(source)]
+        for left, right in itertools.pairwise(shapes):
+            sizes = zip(left, right, strict=False)
+            pairs += [(a, b) for a, b in sizes if hint(a) == hint(b) and str(a) != str(b)]
+    return any([bool(a == b) for a, b in pairs])
 
 
 def fix_widths(fragments: Mapping[fx.Node, Fragment], symbols: Symbols) -> bool:

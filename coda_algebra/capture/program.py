@@ -9,7 +9,12 @@ import torch
 from torch import SymInt, fx
 
 from coda_algebra.capture.fragments import BOOKKEEPING, Fragment
-from coda_algebra.capture.guards import equate_factors, fix_module_constants, fix_widths
+from coda_algebra.capture.guards import (
+    equate_factors,
+    equate_operands,
+    fix_module_constants,
+    fix_widths,
+)
 from coda_algebra.capture.modes import calls_in_mode
 from coda_algebra.capture.respelling import respell
 from coda_algebra.capture.symbols import Symbols, size_of
@@ -67,6 +72,9 @@ def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None
     equate_factors(Symbols(graph))
     dropped = respell(graph)
     program = _translate(graph, translate, visit)
+    if equate_operands(program.fragments):
+        equate_factors(program.symbols)
+        program = _translate(graph, translate, lambda node: None)
     if fix_widths(program.fragments, program.symbols):
         program = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from coda_algebra.capture.symbols import shape_of, size_of
 from coda_algebra.capture.values import by_name, example, is_plain, op_name, operands, tensors
 from coda_algebra.ir import Node
 from coda_algebra.ir.aten import Unsupported, in_place, translate
+from coda_algebra.ir.sizes import UndecidedSize
 
 aten = torch.ops.aten
 
@@ -31,6 +33,8 @@ _DTYPES = {
 }  # fmt: skip
 _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _UNDECLARED_WRITES = {aten.batch_norm, aten.instance_norm, aten.native_batch_norm}
+# With sizes that vary, a fake `nll_loss` takes its reduction for another argument.
+_MISREAD = {aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss}
 _SAME_DTYPE = {aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.einsum}
 _CHANGES_AUTOGRAD = {"requires_grad_", "detach_", "retain_grad", "register_hook"}
 
@@ -39,6 +43,16 @@ _SPECIAL = Fragment(reason="it works on a special kind of tensor", ordered=True)
 _ATTENTION = Fragment(
     reason="attention mixes tokens, and has a fused kernel of its own", random=True
 )
+
+
+class _Decomposing(TorchDispatchMode):
+    """Runs composite ops as their parts, as they run outside inference mode."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim" or not _is_composite(func):
+            return func(*args, **kwargs or {})
+        with self:
+            return func.decompose(*args, **kwargs or {})
 
 
 class _Recorder(TorchDispatchMode):
@@ -51,7 +65,7 @@ class _Recorder(TorchDispatchMode):
         # By `id`. Each tensor is kept beside its node, so that no other can be given that `id`.
         self.meanings: dict[int, tuple[Tensor, Node]] = {}
         self.writes: set[int] = set()
-        self.random = False
+        self.random = self.undecided = False
         self.reason = ""
         try:
             self.inputs = tuple(
@@ -102,9 +116,11 @@ class _Recorder(TorchDispatchMode):
                         self.reason = str(error)
                     return result
                 self.reason = str(error)
+                self.undecided = isinstance(error.__cause__, UndecidedSize)
         if _READS_DATA.intersection(func.tags) and func is not aten.index.Tensor:
             raise Unsupported("its result depends on the data in ways that a trace cannot follow")
-        result = func(*args, **kwargs)
+        with _Decomposing() if func.overloadpacket in _MISREAD else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if meaning is not None:
             try:
                 self.define(result, meaning)
@@ -183,9 +199,8 @@ def _record(node: fx.Node, function: Callable[..., Any], sources: list[fx.Node])
             value = function(*args, **kwargs)
     writes, random = frozenset(recorder.writes), recorder.random
     if recorder.reason or value is None:
-        return Fragment(
-            reason=recorder.reason or "it writes in place", writes=writes, random=random
-        )
+        reason = recorder.reason or "it writes in place"
+        return Fragment(reason=reason, writes=writes, random=random, undecided=recorder.undecided)
     if isinstance(value, Tensor):
         return Fragment(recorder.inputs, recorder.meaning(value), writes=writes)
     return Fragment(recorder.inputs, tuple(map(recorder.meaning, value)), writes=writes)
