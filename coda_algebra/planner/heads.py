@@ -62,14 +62,14 @@ def as_mean(pivot: Node, seeded: Sequence[Node]) -> Node:
 
     Any other factor stays in the backward, since a tiny one would underflow the stored gradients.
     """
-    nodes, node = ir.topological(seeded), pivot
+    nodes, node, mean = ir.topological(seeded), pivot, pivot
     while len(users := [x for x in nodes if node in x.inputs]) == 1:
         (user,) = users
         divides = user.op == "mul" and any(map(_is_share, user.inputs))
         if not (divides or user.op == "reshape") or ir.product(user.shape) != 1:
             break
-        node = user
-    return node if node in seeded and node.op in ("mul", "reshape") else pivot
+        node, mean = user, user if divides else mean
+    return mean if node in seeded else pivot
 
 
 def _is_share(node: Node) -> bool:

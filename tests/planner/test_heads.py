@@ -151,3 +151,15 @@ def test_a_statistic_that_only_a_recomputed_tile_reads_is_still_merged():
     block = Block(normalized, bare_head().specs)
     assert_like_eager(block, planned(block))
     assert Plan((planned(block, torch.bfloat16),)).verify()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "scale", "skipped"),
+    [("mean", 1, True), ("sum", 1, True), ("mean", 0.25, True), ("mean", 1e-25, False)],
+)
+def test_only_a_modest_factor_of_the_loss_moves_into_the_forward(reduction, scale, skipped):
+    schedule = planned(bare_head(reduction, scale), torch.bfloat16, H=64)
+    finishes = [step.finish for step in schedule.backward.steps]
+    assert [x.scale is not None for x in finishes] == [skipped] * 2
+    assert len(loop_of(schedule.forward).split) == 1
+    assert Plan([schedule]).verify().status == "proved"
