@@ -243,8 +243,9 @@ class GemmProgram(GemmSm90):
     def _prefetched(self, segment: Segment) -> list[Tile]:
         """A loop's totals, and what the epilogue loads unless it can wait: loading comes first."""
         loaded, chunks = loaded_tiles(segment), self.tiling.width(segment) // segment.chunk
-        late = not (self.pingpong or comes_early(self.tiling.staging, loaded, chunks))
-        return [x for x in segment.tiles if x.adds or (late and x in loaded and not x.cyclic)]
+        early = loaded if comes_early(self.tiling.staging, loaded, chunks) else []
+        urgent = [] if self.pingpong else [x for x in loaded if not x.cyclic]
+        return [x for x in segment.tiles if (x.adds or x in urgent) and x not in early]
 
     def _prefetcher(
         self, warp: Warp, segment: Segment, row: Register, tile: Register, depth: Register

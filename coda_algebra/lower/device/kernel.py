@@ -165,10 +165,8 @@ class Kernel:
             return x
 
         live = self.chunk and self.chunk.live and order.index(self.chunk.live)
-        text = repr(
-            nameless([len(self.buffers), self.tiling, self.segments, live, self.unless_one])
-        )
-        return hashlib.sha256(text.encode()).hexdigest()
+        said = [len(self.buffers), self.tiling, self.segments, live, self.unless_one]
+        return hashlib.sha256(repr(nameless(said)).encode()).hexdigest()
 
     def __call__(self, rows: int, *arguments: Any) -> None:
         integers, matrices = self.integers(rows, arguments)
