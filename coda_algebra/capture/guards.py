@@ -60,7 +60,7 @@ def equate_operands(fragments: Mapping[fx.Node, Fragment]) -> bool:
 
     An index of `gather` may have fewer rows than its source, so Dynamo keeps the two apart.
     """
-    pairs: list[tuple[SymInt, SymInt]] = []
+    pairs: list[tuple[int | SymInt, int | SymInt]] = []
     for node in (node for node, fragment in fragments.items() if fragment.undecided):
         shapes = [x.shape for source in operands(node) for x in tensors(source)]
         for left, right in itertools.pairwise(shapes):
