@@ -76,6 +76,8 @@ def fused_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
     def read(node: Node) -> int:
         if node in patches.values():
             return 0
+        if step.finish and node is step.finish.value and node.dtype != step.outputs[0].dtype:
+            return elements(node, sizes) * SPLIT_BYTES
         times = 1 if viewed(node, by_row) in by_row else chunks
         return times * _stored_bytes(node, sizes, partial=node.op in ("sum", "max"))
 

@@ -15,8 +15,8 @@ from coda_algebra.rules.layout import zero_stays_zero
 _REASONS = {
     True: "it scales a finished gradient in place by the loss's own gradient, and returns at once"
     " if that is 1; there is nothing more to fuse",
-    False: "it scales a finished gradient in place; if the loss is a plain sum or mean, and"
-    " `backward()` starts from it, this step returns at once",
+    False: "it scales a finished gradient in place; that is spared for a plain sum, and for a mean"
+    " whose head makes no pass over its logits",
 }
 
 

@@ -105,5 +105,7 @@ def _request(region: Region, program: Derivation, cotangents: Mapping[int, Node]
     half = torch.float16 in region.dtypes
     if pivot is None or (half and pivot.op != "sum"):
         return request
-    pivot = pivot if half else heads.as_mean(pivot, seeded)
+    # Without an estimate, the divisor would be rounded into each label's element, which is near -1.
+    if estimates.guards(program) and not half:
+        pivot = heads.as_mean(pivot, seeded)
     return replace(request, pivot=pivot, frontier=frontier(pivot, found, request.wrt))

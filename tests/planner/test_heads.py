@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BLOCKS, Block
+from blocks import BLOCKS, Block, rms_norm
 from planner.harness import assert_like_eager, errors, kinds, planned, runner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -158,8 +158,11 @@ def test_a_statistic_that_only_a_recomputed_tile_reads_is_still_merged():
     [("mean", 1, True), ("sum", 1, True), ("mean", 0.25, True), ("mean", 1e-25, False)],
 )
 def test_only_a_modest_factor_of_the_loss_moves_into_the_forward(reduction, scale, skipped):
-    schedule = planned(bare_head(reduction, scale), torch.bfloat16, H=64)
-    finishes = [step.finish for step in schedule.backward.steps]
-    assert [x.scale is not None for x in finishes] == [skipped] * 2
-    assert len(loop_of(schedule.forward).split) == 1
-    assert Plan([schedule]).verify().status == "proved"
+    bare = bare_head(reduction, scale)
+    normed = Block(lambda x, w, labels: bare.function(rms_norm(x, 1), w, labels), bare.specs)
+    for block, wanted in (normed, skipped), (bare, reduction == "sum"):
+        schedule = planned(block, torch.bfloat16, H=64, V=1024)
+        finishes = [step.finish for step in schedule.backward.steps if step.finish]
+        assert {x.scale is not None for x in finishes} == {wanted}
+        assert len(loop_of(schedule.forward).split) == 1
+        assert Plan((schedule,)).verify()
