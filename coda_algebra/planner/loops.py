@@ -53,7 +53,8 @@ def _chunk_rows(head: Node, steps: Sequence[Step], sizes: Sizes, budget: int) ->
     """
     itemsize = min(x.dtype.itemsize for x in steps[0].inputs if x.dtype.is_floating_point)
     depth = head.inputs[0].shape[1]
-    total = ir.size_value(head.shape[0], sizes)
+    # Rounded up, so that nearby token counts share their kernels.
+    total = 1 << (ir.size_value(head.shape[0], sizes) - 1).bit_length()
     quarter = 1 << (max(total // 4, depth, BAND) - 1).bit_length()
     most = 4 * min(_MOST_ROWS, quarter, budget // (head.shape[1] * itemsize)) // 3
     if any(is_over_rows(node) for step in steps for node in step.body):

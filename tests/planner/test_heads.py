@@ -166,3 +166,9 @@ def test_only_a_modest_factor_of_the_loss_moves_into_the_forward(reduction, scal
         assert {x.scale is not None for x in finishes} == {wanted}
         assert len(loop_of(schedule.forward).split) == 1
         assert Plan((schedule,)).verify()
+
+
+def test_nearby_token_counts_share_their_chunks():
+    counts = (8200, 9001, 13000, 16384)
+    schedules = (planned(HEAD, torch.bfloat16, M=m, H=2048, V=32768) for m in counts)
+    assert len({loop_of(x.forward).rows for x in schedules}) == 1
