@@ -33,7 +33,7 @@ _TYPICAL_TOKENS = (4096, 8192, 16384)
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 6  # stages; a group alone takes more energy for each multiply
-_HELD = 64  # registers for loaded boxes; a split total's low bits need some of them
+_HELD = 64  # registers for waiting boxes; a split total's low bits need some of them
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 _LINE_BYTES = 128  # of L2, which adds to whole lines faster
 _KEPT_BYTES = 8 << 20  # of a right operand stay in L2 while rows and results pass through
@@ -104,7 +104,7 @@ def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     loads, stores = (any(sizes) for sizes in zip(*map(_traffic, body.groups), strict=True))
     outgoing = stores * min(4, slots // 2 if loads else slots)
     split = any(sink.target.low for group in body.groups for sink in group.sinks)
-    held = _HELD - 16 * split if not pingpong else 0  # a lone mainloop would wait
+    held = 0 if pingpong else _HELD - 16 * split  # moving a box stalls a mainloop that runs alone
     return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing, held)
 
 
@@ -240,6 +240,6 @@ def _epilogue(group: Group, tiling: GemmTiling) -> float:
     loaded, stored = _traffic(group)
     crowding = max(1, tiling.columns / 128) if tiling.pingpong else 1
     maxima = sum(sink.target.how == "sumexp" for sink in group.sinks)
-    loaded -= min(loaded, 4) / 2 * bool(tiling.staging.held)
+    loaded -= min(loaded, 4) / 2 * bool(tiling.staging.held)  # these come during the mainloop
     traffic = 45 * loaded + 40 * stored * crowding + 25 * stored * _adds(group)
     return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)

@@ -63,7 +63,7 @@ def as_mean(pivot: Node, seeded: Sequence[Node]) -> Node:
     Any other factor stays in the backward, since a tiny one would underflow the stored gradients.
     """
     nodes, node, mean = ir.topological(seeded), pivot, pivot
-    while len(users := [x for x in nodes if node in x.inputs]) == 1:
+    while node not in seeded and len(users := [x for x in nodes if node in x.inputs]) == 1:
         (user,) = users
         divides = user.op == "mul" and any(map(_is_share, user.inputs))
         if not (divides or user.op == "reshape") or ir.product(user.shape) != 1:

@@ -160,8 +160,9 @@ def test_a_statistic_that_only_a_recomputed_tile_reads_is_still_merged():
 def test_only_a_modest_factor_of_the_loss_moves_into_the_forward(reduction, scale, skipped):
     bare = bare_head(reduction, scale)
     normed = Block(lambda x, w, labels: bare.function(rms_norm(x, 1), w, labels), bare.specs)
-    for block, wanted in (normed, skipped), (bare, reduction == "sum"):
-        schedule = planned(block, torch.bfloat16, H=64, V=1024)
+    cases = (normed, 1024, skipped), (bare, 1024, skipped), (normed, 512, reduction == "sum")
+    for block, classes, wanted in cases:
+        schedule = planned(block, torch.bfloat16, H=64, V=classes)
         finishes = [step.finish for step in schedule.backward.steps if step.finish]
         assert {x.scale is not None for x in finishes} == {wanted}
         assert len(loop_of(schedule.forward).split) == 1
@@ -172,3 +173,22 @@ def test_nearby_token_counts_share_their_chunks():
     counts = (8200, 9001, 13000, 16384)
     schedules = (planned(HEAD, torch.bfloat16, M=m, H=2048, V=32768) for m in counts)
     assert len({loop_of(x.forward).rows for x in schedules}) == 1
+
+
+def test_a_sum_that_is_returned_beside_its_mean_keeps_its_three_gemms():
+    summed = bare_head("sum")
+
+    def both(x, w, labels):
+        total = summed.function(rms_norm(x, 1), w, labels)
+        return total, total / (labels >= 0).sum()
+
+    block, sizes = Block(both, summed.specs), {"H": 64, "V": 1024}
+    schedule = planned(block, torch.bfloat16, **sizes)
+    assert kinds(loop_of(schedule.forward)).count("g") == 3 and "g" not in kinds(schedule.backward)
+    assert Plan((schedule,)).verify()
+
+
+def test_a_mean_rounds_a_bare_heads_gradients_no_more_than_eager():
+    block = bare_head()
+    gradients = errors(block, planned(block, torch.bfloat16), block.tensors(torch.bfloat16))[1:]
+    assert all(ours <= 1.02 * eager for ours, eager in gradients)
