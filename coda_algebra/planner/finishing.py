@@ -16,7 +16,7 @@ _REASONS = {
     True: "it scales a finished gradient in place by the loss's own gradient, and returns at once"
     " if that is 1; there is nothing more to fuse",
     False: "it scales a finished gradient in place; that is spared for a plain sum, and for a mean"
-    " if the head reads an input or makes no pass over its logits",
+    " whose head makes no pass over its logits",
 }
 
 

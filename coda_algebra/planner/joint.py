@@ -9,7 +9,6 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import viewed
 from coda_algebra.planner import backward, estimates, heads
 from coda_algebra.planner.derivation import Derivation, Note
 from coda_algebra.planner.differentiation import Request, differentiate, frontier, varying
@@ -106,9 +105,7 @@ def _request(region: Region, program: Derivation, cotangents: Mapping[int, Node]
     half = torch.float16 in region.dtypes
     if pivot is None or (half and pivot.op != "sum"):
         return request
-    # Without an estimate, an early divisor is rounded into each label's element, which is near -1.
-    # That is worth it only where a late one would round an input's gradient a second time.
-    bare = any(viewed(head.inputs[0]).op == "input" for head in found)
-    if (bare or estimates.guards(program)) and not half:
+    # Without an estimate, the divisor would be rounded into each label's element, which is near -1.
+    if estimates.guards(program) and not half:
         pivot = heads.as_mean(pivot, seeded)
     return replace(request, pivot=pivot, frontier=frontier(pivot, found, request.wrt))

@@ -24,9 +24,17 @@ class Phases:
     """The loop holds the heads' wide values, their users, and whatever lies between those."""
 
     def __init__(
-        self, nodes: Sequence[Node], looped: Collection[Node], roles: Roles, results: set[Node]
+        self,
+        nodes: Sequence[Node],
+        looped: Collection[Node],
+        roles: Roles,
+        results: set[Node],
+        unrounded: Collection[Node],
     ) -> None:
-        """`results` leave the loop in place of the products that they are made from."""
+        """`results` leave the loop in place of the products that they are made from.
+
+        The products in `unrounded` leave it as they are summed, like those over the rows.
+        """
         self.nodes, self.roles = nodes, roles
         self.heads = [node for node in nodes if node in looped]
         self.wide = wide_values(self.heads, nodes)
@@ -38,7 +46,7 @@ class Phases:
         finished = [node for node in nodes if node in results]
         unfinished = self._needed_for(finished)
         self.leaving = [
-            Target(x, roles.working if over_rows else roles.operand_dtype(x))
+            Target(x, roles.working if over_rows or x in unrounded else roles.operand_dtype(x))
             for x, over_rows in products.items()
             if x not in unfinished
         ]

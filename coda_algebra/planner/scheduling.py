@@ -9,7 +9,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Sizes
-from coda_algebra.ir.steps import Pass, Step, running_max, viewed
+from coda_algebra.ir.steps import Pass, Step, rearranged, running_max, viewed
 from coda_algebra.planner import heads, targets
 from coda_algebra.planner.assembly import Assembly
 from coda_algebra.planner.costs import elements
@@ -108,7 +108,8 @@ def _prepared(
     roles = Roles(program, working, kept)
     unscaled = [x for x in forward if x.op == "matmul" and x.inputs[0] in roles.patched]
     finished = descendants(unscaled, forward).intersection(kept)
-    first, second = (Phases(nodes, looped, roles, finished) for nodes in (forward, backward))
+    final = _only_scaled(joint)
+    first, second = (Phases(nodes, looped, roles, finished, final) for nodes in (forward, backward))
 
     merged = first.statistics_at_edge() | second.statistics_at_edge()
     statistics = (node for node, role in roles.role.items() if role is Role.ROW_STATISTIC)
@@ -117,6 +118,13 @@ def _prepared(
     if leaving := {target.node for target in first.leaving + second.leaving}:
         roles = Roles(program, working, kept | leaving)
     return Placement(roles, program.nodes, merged), first, second
+
+
+def _only_scaled(joint: Joint) -> set[Node]:
+    """The early gradients that need only a scale to be an input's, and are rounded after it."""
+    scaled = (x.inputs[2] for x in map(rearranged, joint.gradients) if x.op == "where")
+    early = set(map(rearranged, joint.early_gradients))
+    return early.intersection(rearranged(x.inputs[0]) for x in scaled if x.op == "mul")
 
 
 def _place(

@@ -160,9 +160,8 @@ def test_a_statistic_that_only_a_recomputed_tile_reads_is_still_merged():
 def test_only_a_modest_factor_of_the_loss_moves_into_the_forward(reduction, scale, skipped):
     bare = bare_head(reduction, scale)
     normed = Block(lambda x, w, labels: bare.function(rms_norm(x, 1), w, labels), bare.specs)
-    cases = (normed, 1024, skipped), (bare, 1024, skipped), (normed, 512, reduction == "sum")
-    for block, classes, wanted in cases:
-        schedule = planned(block, torch.bfloat16, H=64, V=classes)
+    for block, wanted in (normed, skipped), (bare, reduction == "sum"):
+        schedule = planned(block, torch.bfloat16, H=64, V=1024)
         finishes = [step.finish for step in schedule.backward.steps if step.finish]
         assert {x.scale is not None for x in finishes} == {wanted}
         assert len(loop_of(schedule.forward).split) == 1
@@ -191,4 +190,4 @@ def test_a_sum_that_is_returned_beside_its_mean_keeps_its_three_gemms():
 def test_a_mean_rounds_a_bare_heads_gradients_no_more_than_eager():
     block = bare_head()
     gradients = errors(block, planned(block, torch.bfloat16), block.tensors(torch.bfloat16))[1:]
-    assert all(ours <= 1.02 * eager for ours, eager in gradients)
+    assert all(ours <= eager for ours, eager in gradients)
