@@ -256,11 +256,10 @@ def _show(value: Any) -> str:
         return f"[{', '.join(map(_show, value))}]"
     if not dataclasses.is_dataclass(value):
         return repr(value)
-    shown = (
-        _show(x) if isinstance(x, str) and k != "low" else f"{k}={_show(x)}"
-        for k, x in _changed(value).items()
-    )
-    return f"{type(value).__name__}({', '.join(shown)})"
+    fields = list(_changed(value).items())
+    leading = [_show(x) for _, x in itertools.takewhile(lambda f: isinstance(f[1], str), fields)]
+    named = [f"{k}={_show(x)}" for k, x in fields[len(leading) :]]
+    return f"{type(value).__name__}({', '.join(leading + named)})"
 
 
 def _show_segment(function: str, segment: op.Segment) -> str:

@@ -60,9 +60,7 @@ class Host:
             scope.code.add(f"device = {as_it_lies(max(work.inputs, key=lambda x: x.rank))}.device")
         self._steps(work.steps, [*work.inputs, *work.outputs])
         results = [*map(scope.result, work.outputs[:first]), *map(as_it_lies, work.outputs[first:])]
-        results += [
-            scope.value(scope.lows[x].node) for x in work.outputs[first:] if x in scope.lows
-        ]
+        results += [scope.value(x.node) for x in scope.lows_of(work.outputs[first:]).values()]
         scope.code.add(f"return [{', '.join(results)}]")
         sizes = [x.name for symbol, x in scope.symbols.items() if symbol != ROWS]
         return f"def {name}({', '.join([*parameters, *sizes])}):\n{scope.code.text()}"

@@ -32,8 +32,8 @@ class Looping:
     """`kernels` has the steps as they run on one chunk, and `kept` their outputs that leave."""
 
     def __init__(self, scope: Scope, loop: Loop, lower: Lower) -> None:
-        self.scope, self.loop = scope, loop
-        self.steps, self.moved = _, moved = on_a_chunk(loop)
+        self.steps, moved = on_a_chunk(loop)
+        self.scope, self.loop, self.moved = scope, loop, moved
         self.kept = [moved[x] for x in (*loop.stacked, *loop.summed)]
         scope.wishes |= {new: wish for old, new in moved.items() if (wish := scope.wish(old))}
         scope.stored |= dict.fromkeys(moved[x] for x in loop.sliced)

@@ -138,7 +138,7 @@ def _pieces(
         functions.append(first.forward(forward, schedule.forward, len(schedule.saved), donated))
         if schedule.backward:
             held = {node: first.scope.stored.get(node) for node in schedule.saved}
-            lows = {x: low for x, low in first.scope.lows.items() if x in held}
+            lows = first.scope.lows_of(schedule.saved)
             functions.append(host(schedule).backward(backward, schedule.backward, held, lows))
     return kernels, functions
 

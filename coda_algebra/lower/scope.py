@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sympy
@@ -73,6 +73,10 @@ class Scope:
 
     def shape(self, shape: Shape) -> str:
         return spelling.shape_text(shape, self.size)
+
+    def lows_of(self, saved: Iterable[Node]) -> dict[Node, Matrix]:
+        """The low bits that go with saved values, in the order in which a backward takes them."""
+        return {x: self.lows[x] for x in saved if x in self.lows}
 
     def value(self, node: Node) -> str:
         """An expression for a stored value or a view of one, with any partials merged."""
