@@ -115,9 +115,17 @@ class Kernel(kernel.Kernel):
         self.forms = [(x.shape[1], x.dtype) for x in matrices]
         return integers, matrices
 
+    @property
+    def launcher(self):
+        return self
+
+    def bound(self, cells, positions):
+        *integers, _, _ = map(ctypes.c_int64.from_address, cells.pointers(positions))
+        return lambda: self.launch([x.value for x in integers], -1)
+
     def launch(self, integers, device):
         """Like a GPU, it knows a matrix only by its address, pitch and height."""
-        self.rows, rest = integers[1], iter(integers[2:])
+        self.rows, rest = integers[2], iter(integers[3:])
         self.given = {
             name: _at(next(rest), next(rest), next(rest), *form)
             for name, form in zip(self.buffers, self.forms, strict=True)
@@ -237,7 +245,7 @@ def executors(schedule):
     """Stands in for `runtime.gpu.executors`."""
 
     def run(work, tensors, sizes):
-        return work(tensors, [sizes[x] for x in lowering.symbols(schedule)], -1)
+        return work(tensors, [sizes[x] for x in lowering.symbols(schedule)])
 
     entries = gpu.entries(imported(lowering.source([schedule])))
-    return [functools.partial(run, Replayed(*entry)) for entry in entries]
+    return [functools.partial(run, Replayed(*entry, -1)) for entry in entries]

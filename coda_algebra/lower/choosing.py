@@ -33,14 +33,13 @@ def lowered(
     read = {node: stored[node] for node in bases if node in stored}
     try:
         body = analyse(step, read, loop.rows if loop else None, lows)
-        needed = (loop and loop.live) or step.outputs[0] in lows
-        if bare_product(step) and not needed and not beats_cublas(body):
-            return None
         finish = step.finish
         fits = finish and (finish.value in lows or finish.value.dtype == step.outputs[0].dtype)
-        return Declaration(body, wish, loop, rank, in_order, finish if fits else None)
+        kernel = Declaration(body, wish, loop, rank, in_order, finish if fits else None)
     except Refused as reason:
         return None if bare_product(step) else reason
+    needed = (loop and loop.live) or step.outputs[0] in lows or not bare_product(step)
+    return kernel if needed or beats_cublas(body, kernel.choices[0]) else None
 
 
 def forms(step: Step, kernel: Lowered) -> dict[Node, Partials | None]:

@@ -20,6 +20,8 @@ from coda_algebra.lower.flattening import Block, Matrix, storage
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Body, Group, Partials, Sink, Target
 
+_SCRATCH = "scratch"
+
 
 def _unwritten(*operands: Any) -> None:
     """Stands in for a segment's function, which exists only once the source is imported."""
@@ -49,7 +51,7 @@ class Declaration:
     parts: dict[Target, int] = field(default_factory=dict)  # of each reduction of rows
 
     def __post_init__(self) -> None:
-        self.names = Namespace(VOCABULARY)
+        self.names = Namespace([*VOCABULARY, _SCRATCH])
         self.choices = tilings.ranked(self.body, self.in_order)
         self.choice = self.choices[self.rank]
         groups = list(zip(self.body.groups, self.choice.chunks, strict=True))
@@ -73,6 +75,12 @@ class Declaration:
         over_rows = (x for x in self.buffers if isinstance(x, Target) and x.how == "columns")
         of_rows = {node: self.reduction(total)[1] for node, total in self.body.totals.items()}
         return of_rows | {target.node: Partials("columns") for target in over_rows}
+
+    @property
+    def scratch(self) -> tuple[int, int] | None:
+        """The shape of a float32 matrix that follows the other buffers, if it needs one."""
+        tiling = self.choice.tiling
+        return tiling.scratch if isinstance(tiling, op.GemmTiling) and tiling.relay else None
 
     def adds(self, key: Matrix | Target) -> bool:
         """Whether the kernel itself adds its chunk's share into a loop's total."""
@@ -214,7 +222,8 @@ class Declaration:
 
     def source(self, name: str) -> str:
         """The kernel's functions and its declaration, as the global `name`."""
-        functions, entries = [], [repr(" ".join(self.buffers.values())), _show(self.choice.tiling)]
+        buffers = [*self.buffers.values(), *[_SCRATCH] * bool(self.scratch)]
+        functions, entries = [], [repr(" ".join(buffers)), _show(self.choice.tiling)]
         several = len(self.segments) > 1
         for i, (group, segment) in enumerate(zip(self.body.groups, self.segments, strict=True)):
             title = f"{name}_{'epilogue' if segment.left else 'body'}" + f"_{i}" * several

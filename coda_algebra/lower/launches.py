@@ -22,11 +22,12 @@ def write_launch(scope: Scope, kernel: Declaration, name: str) -> None:
         key: scope.matrix(key) if isinstance(key, Matrix) else _buffer(scope, kernel, key)
         for key in kernel.buffers
     }
+    scratch = [empty(str(x[0]), x[1], torch.float32) for x in [kernel.scratch] if x]
     numbers = [spelling.number(node, scope.size) for node in kernel.numbers]
     numbers += [scope.turn.first_row] * (kernel.chunk is not None)
 
     def call(*more: str) -> None:
-        arguments = [scope.size(kernel.body.rows), *buffers.values(), *numbers, *more]
+        arguments = [scope.size(kernel.body.rows), *buffers.values(), *scratch, *numbers, *more]
         scope.code.add(f"{name}({', '.join(arguments)})")
 
     targets = [key for key in buffers if isinstance(key, Target)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,11 @@ from coda_algebra.lower.device.operands import (
 from coda_algebra.lower.flat import Refused, is_elementwise_flat, tall, width
 from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
+from coda_algebra.lower.waves import IDLE_COST, bands, waves
 
-IDLE_COST = 0.7  # time grows with this power of the cycles, as an idle GPU clocks higher
 _TYPICAL_TOKENS = (4096, 8192, 16384)
-_GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
+_CUBLAS_RATE = 1.06  # at the shapes where our tiles leave a part of the GPU idle
+_CUBLAS_CALL = 1e9  # multiply-adds, or 3 us: what it takes to start
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 6  # stages; a group alone takes more energy for each multiply
 _HELD = 64  # registers for waiting boxes; a split total's low bits need some of them
@@ -64,28 +66,20 @@ def ranked(body: Body, in_order: bool = False) -> list[Choice]:
     return sorted(options, key=lambda choice: _cost(body, choice))
 
 
-def beats_cublas(body: Body) -> bool:
-    """Whether a GEMM without an epilogue fills the GPU. If not, cuBLAS may split its depth."""
-    columns = body.groups[0].width
-    return statistics.fmean(filled(rows, columns) for rows in _row_counts(body)) > 0.92
+def beats_cublas(body: Body, choice: Choice) -> bool:
+    """For a GEMM without an epilogue. cuBLAS has more shapes of tile, and can split the depth."""
+    (group,), counts = body.groups, [_rows(body, tokens) for tokens in _token_counts(body)]
+    theirs = statistics.fmean(counts) * group.width * (_depth(body, group) + 120) * _CUBLAS_RATE
+    ours = statistics.fmean(bands(rows) * BAND for rows in counts) * _cost(body, choice)
+    return ours < theirs + _CUBLAS_CALL
 
 
-def filled(rows: int, columns: int) -> float:
-    """The share of the GPU that a GEMM with a result of this size can keep busy."""
-    bands, area = -(-rows // BAND), rows * columns / BAND
-    return max(area / (tile * PAIRS * _waves(bands * -(-columns // tile))) for tile in _GOOD_TILES)
-
-
-def _waves(pairs: int, half: float = 1) -> float:
-    """The time of so many pairs of tiles. A last wave that is at most half full takes `half`."""
-    whole, last = divmod(pairs, PAIRS)
-    return whole + (half if 0 < 2 * last <= PAIRS else last > 0)
-
-
-def _row_counts(body: Body) -> Sequence[int]:
-    if isinstance(body.rows, int):
-        return [body.rows]
+def _token_counts(body: Body) -> Sequence[int]:
     return [body.chunk] if body.chunk else _TYPICAL_TOKENS
+
+
+def _rows(body: Body, tokens: int) -> int:
+    return body.rows if isinstance(body.rows, int) else tokens
 
 
 def _traffic(group: Group) -> tuple[float, float]:
@@ -105,7 +99,8 @@ def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     outgoing = stores * min(4, slots // 2 if loads else slots)
     split = any(sink.target.low for group in body.groups for sink in group.sinks)
     held = 0 if pingpong else _HELD - 16 * split  # moving a box stalls a mainloop that runs alone
-    return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing, held)
+    incoming = loads * min(8, slots - outgoing)
+    return Staging(STRIP * box_bytes, incoming, outgoing, held, evicts=loads and pingpong)
 
 
 def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:
@@ -147,9 +142,9 @@ def chain(group: Group) -> list[Block]:
     return list(chains.pop())
 
 
-def _depth(body: Body, group: Group) -> int:
+def _depth(body: Body, group: Group, tokens: int = _TYPICAL_TOKENS[1]) -> int:
     inner = [left.rows if left.transposed else left.columns for left in chain(group)]
-    return sum(n if isinstance(n, int) else body.chunk or _TYPICAL_TOKENS[1] for n in inner)
+    return sum(n if isinstance(n, int) else body.chunk or tokens for n in inner)
 
 
 def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
@@ -180,13 +175,13 @@ def _gemm_choices(body: Body, stagger: int) -> Iterator[Choice]:
                     storage(dtype), 128, columns, pingpong, stages, _slab(body, columns),
                     _staging(body, box, slots, pingpong), 0 if pingpong else stagger,
                 )  # fmt: skip
-                yield Choice(tiling, chunks, box)
+                yield Choice(_with_relay(body, tiling), chunks, box)
 
 
 def _slab(body: Body, columns: int) -> int:
-    """Two runs, if L2 can keep their right operand. A loop's chunk keeps its left one there."""
-    size = 2 * RUN * columns * max(_depth(body, group) for group in body.groups) * 2
-    return 2 * RUN if size <= _KEPT_BYTES and not body.chunk else RUN
+    """The runs whose right operand L2 can keep. A loop's chunk keeps its left one there."""
+    size = RUN * columns * max(_depth(body, group) for group in body.groups) * 2
+    return RUN * (1 if body.chunk else min(4, max(1, _KEPT_BYTES // size)))
 
 
 def _adds(group: Group) -> bool:
@@ -195,11 +190,32 @@ def _adds(group: Group) -> bool:
     return left.rows == ROWS and left.transposed and not group.sinks[0].target.low
 
 
-def _busy(body: Body, tiling: GemmTiling, tiles_across: int) -> float:
-    """The share of the GPU's waves that is filled, at typical row counts if they vary."""
-    half = 1 if tiling.pingpong else 0.5 + 16 / tiling.columns
-    pairs = [-(-rows // BAND) * tiles_across for rows in _row_counts(body)]
-    return statistics.fmean(n / PAIRS / _waves(n, half) for n in pairs)
+def _across(group: Group, tiling: GemmTiling) -> int:
+    return -(-group.width * len(group.products) // tiling.columns)
+
+
+def _loads(body: Body, tiling: GemmTiling) -> list[tuple[int, int]]:
+    """Pairs of tiles, and the least stages of one, at each typical token count."""
+    across, found = sum(_across(group, tiling) for group in body.groups), []
+    for tokens in _token_counts(body):
+        depth = min(_depth(body, group, tokens) for group in body.groups)
+        found.append((bands(_rows(body, tokens)) * across, -(-depth // DEPTH)))
+    return found
+
+
+def _with_relay(body: Body, tiling: GemmTiling) -> GemmTiling:
+    """A relay makes a kernel longer, so it must be able to save time at some token count."""
+    if not tiling.stagger:  # its groups take turns at tiles, or must sum in order
+        return tiling
+    relayed, (tiles, stages) = dataclasses.replace(tiling, relay=True), _loads(body, tiling)[-1]
+    tiles = tiles if isinstance(body.rows, int) else PAIRS // 2 + 1
+    saved = (waves(tiles, tiling, stages) - waves(tiles, relayed, stages)) * stages
+    return relayed if saved > tiling.handover else tiling
+
+
+def _busy(body: Body, tiling: GemmTiling) -> float:
+    """The share of the GPU's waves that is filled."""
+    return statistics.fmean(n / PAIRS / waves(n, tiling, x) for n, x in _loads(body, tiling))
 
 
 def _cost(body: Body, choice: Choice) -> float:
@@ -215,7 +231,7 @@ def _cost(body: Body, choice: Choice) -> float:
     rate += 0.02 * (tiling.stages == 3) + 0.02 * max(0, 1000 / tiling.stages / tiling.columns - 1)
     loads, stores = _boxes(body, choice.chunks, choice.box_bytes)
     cramped = stores > tiling.staging.stores or loads > tiling.staging.loads
-    total, tiles = 0.0, 0
+    total = 0.0
     for group, chunk in zip(body.groups, choice.chunks, strict=True):
         mainloop = rate * _depth(body, group)
         epilogue = _epilogue(group, tiling) * (1.03 if cramped else 1) * max(1, 32 / chunk)
@@ -225,9 +241,8 @@ def _cost(body: Body, choice: Choice) -> float:
             time = max(mainloop, 2 * epilogue) + 0.45 * epilogue
         else:
             time = mainloop + 0.9 * (50 + epilogue)
-        across = -(-group.width * len(group.products) // tiling.columns)
-        total, tiles = total + across * tiling.columns * time, tiles + across
-    return total / _busy(body, tiling, tiles) ** IDLE_COST
+        total += _across(group, tiling) * tiling.columns * time
+    return total / _busy(body, tiling) ** IDLE_COST
 
 
 def _work(group: Group) -> float:

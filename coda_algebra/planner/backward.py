@@ -7,7 +7,7 @@ from collections.abc import Container
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import guarded, is_over_rows, viewed
-from coda_algebra.lower.tiling import filled
+from coda_algebra.lower.waves import filled
 from coda_algebra.planner.dependence import since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first

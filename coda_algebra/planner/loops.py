@@ -13,7 +13,7 @@ from coda_algebra.ir import Node, Size, Sizes
 from coda_algebra.ir.build import make
 from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, is_over_rows, viewed
 from coda_algebra.lower.device.operands import BAND
-from coda_algebra.lower.tiling import IDLE_COST, filled
+from coda_algebra.lower.waves import IDLE_COST, filled
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.roles import in_rows
 

@@ -71,8 +71,6 @@ class Bound:
             return self.without_gradients(*tensors, sizes=sizes)
         known = {symbol: tensors[i].shape[axis] for symbol, (i, axis) in self.axes.items()}
         known = {**sizes, **known} if sizes else known
-        if self.schedule.checks:
-            self.check_indices(tensors, known)
         if self.schedule.backward is not None:
             return _Region.apply(self, known, *tensors)  # type: ignore[no-any-return]
         with torch.no_grad():
@@ -139,7 +137,11 @@ class Bound:
             if tuning.candidates.get():
                 self._tune(tensors, sizes, device)
             call = Call(self.executors(device), sizes, device)
+            if self.schedule.checks and device.type == "cpu":
+                self.check_indices(tensors, sizes)
             results = call.executors[0](list(tensors), sizes)
+            if self.schedule.checks and device.type != "cpu":  # while the GPU is busy
+                self.check_indices(tensors, sizes)
         # Autograd forbids writing in place to a view that a custom function returns.
         outputs = results[: self.count]
         for i in self.fresh_views:

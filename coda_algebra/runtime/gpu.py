@@ -7,7 +7,7 @@ import functools
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -81,11 +81,12 @@ def executors(
     """The schedule's forward, and its backward if it has one."""
     module, symbols = imported(lowering.source([schedule], ranks)), lowering.symbols(schedule)
     index = torch.cuda._get_device_index(device, optional=True)
-    return [functools.partial(_run, Replayed(*x), symbols, index) for x in entries(module)]
+    return [functools.partial(_run, Replayed(*x, index), symbols) for x in entries(module)]
 
 
-def _run(
-    work: Replayed, symbols: Sequence[Any], device: int, tensors: list[Tensor], sizes: Sizes
-) -> list[Tensor]:
-    with torch.cuda._DeviceGuard(device):
-        return work(tensors, [sizes[symbol] for symbol in symbols], device)
+def _run(work: Replayed, symbols: list[Any], tensors: list[Tensor], sizes: Sizes) -> list[Tensor]:
+    numbers = [sizes[symbol] for symbol in symbols]
+    if torch._C._cuda_getDevice() == work.device:
+        return work(tensors, numbers)
+    with torch.cuda.device(work.device):
+        return work(tensors, numbers)

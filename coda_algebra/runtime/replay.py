@@ -1,219 +1,98 @@
 """Small passes wait for Python, not for the GPU. So a pass is recorded, and its launches replayed.
 
-A recording runs the generated function on meta tensors, and holds for inputs with their strides.
+A recording holds for inputs with the same sizes and strides.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from coda_algebra.lower.device.kernel import Kernel
+from coda_algebra.lower.device.kernel import counts, processors
+from coda_algebra.lower.device.loading import Cells
+from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
+from coda_algebra.runtime.recording import Generated, Launch, Pointer, Product, Recording, record
 
-MAX_BYTES = 512 << 20
-"""A replay allocates everything at once. A pass that needs more keeps the GPU busy anyway."""
-
-_CALLS_BEFORE_RECORDING, _MOST_LAYOUTS, _ALIGNMENT = 2, 64, 512
-
-Generated = Callable[..., list[Tensor]]
-StandIn = Callable[[str, Kernel], Any]
-
-
-def with_kernels(function: Any, stand_in: StandIn) -> Generated:
-    """A copy of a generated function that calls something else in each kernel's place."""
-    scope = function.__globals__
-    swapped = {name: stand_in(name, x) for name, x in scope.items() if isinstance(x, Kernel)}
-    return types.FunctionType(function.__code__, scope | swapped)
+_CALLS_BEFORE_RECORDING, _MOST_LAYOUTS = 2, 64
 
 
 class Replayed:
-    """A pass. `call(function, tensors, sizes)` runs its generated function."""
+    """A pass on one device. `call(function, tensors, sizes)` runs its generated function."""
 
-    def __init__(self, function: Generated, call: Callable[..., list[Tensor]]) -> None:
-        self.function, self.call = function, call
+    def __init__(self, function: Generated, call: Callable[..., list[Tensor]], device: int) -> None:
+        self.function, self.call, self.device = function, call, device
         self.calls: dict[Any, int] = {}
         self.tapes: dict[Any, Tape | None] = {}
 
-    def __call__(self, tensors: list[Tensor], sizes: list[int], device: int) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         layout = (*sizes, *[x.stride() or x.is_cuda for x in tensors])
-        tape = self.tapes[layout] if layout in self.tapes else self._tape(layout, tensors, sizes)
-        if tape is not None:
-            addresses = [x.data_ptr() for x in tensors]
+        if tape := self.tapes.get(layout) or self._tape(layout, tensors, sizes):
+            addresses = [*map(Tensor.data_ptr, tensors)]
             if not functools.reduce(operator.or_, addresses) & 15:
-                return tape.play(tensors, addresses, device)
+                return tape.play(tensors, addresses)
         return self.call(self.function, tensors, sizes)
 
     def _tape(self, layout: Any, tensors: list[Tensor], sizes: list[int]) -> Tape | None:
+        """The first layout is usually the only one. Later ones must come up a few times."""
+        is_first = not self.calls
         if len(self.calls) > _MOST_LAYOUTS:
             self.calls, self.tapes = {}, {}
         self.calls[layout] = calls = self.calls.get(layout, 0) + 1
-        if calls > _CALLS_BEFORE_RECORDING:
-            self.tapes[layout] = record(self.function, self.call, tensors, sizes)
+        if layout not in self.tapes and (is_first or calls > _CALLS_BEFORE_RECORDING):
+            recording = record(self.function, self.call, tensors, sizes)
+            self.tapes[layout] = recording and Tape(recording, self.device)
         return self.tapes.get(layout)
 
 
-class View(NamedTuple):
-    """Part of one of a replay's tensors."""
-
-    tensor: int
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    whole: bool
-
-    def of(self, memory: Sequence[Tensor]) -> Tensor:
-        x = memory[self.tensor]
-        if self.whole:
-            return x
-        return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
+def _overlaps(work: Sequence[Launch | Product]) -> list[int]:
+    """Only a list of launches shows where a GEMM can start as soon as the GPU is idle."""
+    flags = [0] * len(work)
+    for i, (before, x) in enumerate(itertools.pairwise(work)):
+        if isinstance(before, Launch) and isinstance(x, Launch) and x.kernel.has_runs(x.rows):
+            flags[i], flags[i + 1] = flags[i] | HOLDS_BACK, FOLLOWS
+    return flags
 
 
-class Launch(NamedTuple):
-    kernel: Kernel
-    integers: list[int]
-    pointers: list[tuple[int, int, int]]  # which integer, in which tensor, and at which byte
+class Tape:
+    """A recording, with its launches bound to one table of addresses."""
 
-
-class Product(NamedTuple):
-    left: View
-    right: View
-    result: View
-
-
-class Tape(NamedTuple):
-    """Its tensors are the inputs, then those that it allocates, then views of those."""
-
-    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    work: list[Launch | Product]
-    views: list[View]
-    results: list[int]
-
-    def play(self, tensors: list[Tensor], addresses: list[int], device: int) -> list[Tensor]:
-        empty = getattr(guards, "_empty_strided_cuda" if device >= 0 else "_empty_strided_cpu")
-        new = [empty(*allocation) for allocation in self.allocations]
-        memory, addresses = tensors + new, addresses + [x.data_ptr() for x in new]
-        for work in self.work:
-            if isinstance(work, Product):
-                torch.mm(work.left.of(memory), work.right.of(memory), out=work.result.of(memory))
-                continue
-            integers = work.integers.copy()
-            for position, tensor, offset in work.pointers:
-                integers[position] = addresses[tensor] + offset
-            work.kernel.launch(integers, device)
-        memory += [view.of(memory) for view in self.views]
-        return [memory[i] for i in self.results]
-
-
-class _Unrecordable(Exception):
-    pass
-
-
-class _Recorder(TorchDispatchMode):
-    """Notes launches and plain products. Any other op must only allocate, or make a view."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.work: list[tuple[Kernel | None, list[int], Sequence[Tensor]]] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.mm.default:
-            left, right = args
-            result = left.new_empty((left.shape[0], right.shape[1]))
-            self.work.append((None, [], (left, right, result)))
-            return result
-        if not (op.is_view or op is torch.ops.aten.empty.memory_format):
-            raise _Unrecordable
-        return op(*args, **kwargs or {})
-
-    def launch(self, kernel: Kernel, rows: int, *arguments: Any) -> None:
-        integers, matrices = kernel.integers(rows, arguments)
-        self.work.append((kernel, integers, matrices))
-
-
-def record(
-    function: Generated, call: Callable[..., list[Tensor]], tensors: list[Tensor], sizes: list[int]
-) -> Tape | None:
-    """The tape of a pass, if it consists of launches and products alone, and is small."""
-    recorder = _Recorder()
-    listening = with_kernels(function, lambda _, x: functools.partial(recorder.launch, x))
-    with _disable_current_modes(), torch.inference_mode(False):
-        inputs = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=place)
-            for x, place in ((x, "meta" if x.is_cuda or x.ndim else "cpu") for x in tensors)
+    def __init__(self, recording: Recording, device: int) -> None:
+        self.recording, self.device = recording, device
+        first = processors(device) if device >= 0 else 0
+        pairs = zip(recording.work, _overlaps(recording.work), strict=True)
+        listed = [[first, flags, *x.integers[2:]] for x, flags in pairs if isinstance(x, Launch)]
+        self.pointers = [*dict.fromkeys(x for xs in listed for x in xs if isinstance(x, Pointer))]
+        fixed = [*dict.fromkeys(x for xs in listed for x in xs if isinstance(x, int))]
+        self.cells = Cells(len(self.pointers), fixed)
+        places = {x: i for i, x in enumerate([*self.pointers, *fixed])}
+        positions = ([places[x] for x in integers] for integers in listed)
+        self.work = [
+            x if isinstance(x, Product) else x.kernel.launcher.bound(self.cells, next(positions))
+            for x in recording.work
         ]
-        try:
-            with recorder:
-                results = call(listening, list(inputs), sizes)
-        except _Unrecordable:
-            return None
-    return _Layout(inputs).tape(recorder, results)
+        self.launches = len(listed)
+        self.empty = getattr(guards, "_empty_strided_cuda" if device >= 0 else "_empty_strided_cpu")
 
-
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
-
-
-class _Layout:
-    """Gives each result and operand of cuBLAS a tensor, and the other temporaries one to share."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.tensors = list(inputs)
-        self.given = len(inputs)
-        self.numbers = {_storage(x): i for i, x in enumerate(inputs)}
-        self.offsets: dict[int, int] = {}  # in the shared tensor
-        self.shared = 0
-
-    def tape(self, recorder: _Recorder, results: Sequence[Tensor]) -> Tape | None:
-        for x in results:
-            self._own(x)
-        for x in (x for kernel, _, operands in recorder.work if not kernel for x in operands):
-            self._own(x)
-        work = [
-            Launch(kernel, integers, self._pointers(operands))
-            if kernel
-            else Product(*map(self._view, operands))
-            for kernel, integers, operands in recorder.work
-        ]
-        if self.shared:
-            self.tensors.append(torch.empty(self.shared, dtype=torch.uint8, device="meta"))
-        if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
-            return None
-        shown = list(map(self._view, results))
-        views = list(dict.fromkeys(view for view in shown if not view.whole))
-        positions = {view: i for i, view in enumerate(views, len(self.tensors))}
-        allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in self.tensors[self.given :]]
-        return Tape(allocations, work, views, [positions.get(x, x.tensor) for x in shown])
-
-    def _own(self, x: Tensor) -> None:
-        """Allocate it in its final shape if it shows all of its storage."""
-        if _storage(x) not in self.numbers:
-            self.numbers[_storage(x)] = len(self.tensors)
-            count = x.untyped_storage().nbytes() // x.itemsize
-            whole = x.numel() == count and 0 not in x.stride()
-            self.tensors.append(x if whole else x.as_strided((count,), (1,), 0))
-
-    def _view(self, x: Tensor) -> View:
-        number = self.numbers[_storage(x)]
-        own, whole = (
-            (tuple(y.shape), y.stride(), int(y.storage_offset())) for y in (x, self.tensors[number])
-        )
-        return View(number, *own, own == whole)
-
-    def _pointers(self, matrices: Sequence[Tensor]) -> list[tuple[int, int, int]]:
-        pointers = []
-        for i, x in enumerate(matrices):
-            storage, offset = _storage(x), int(x.storage_offset()) * x.itemsize
-            if storage not in self.numbers and storage not in self.offsets:
-                self.offsets[storage] = self.shared
-                self.shared += -(-x.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
-            tensor = self.numbers.get(storage, len(self.tensors))
-            pointers.append((Kernel.pointer(i), tensor, offset + self.offsets.get(storage, 0)))
-        return pointers
+    def play(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        allocations, _, views, results = self.recording
+        new, cells = [*itertools.starmap(self.empty, allocations)], self.cells
+        memory, addresses = tensors + new, [*addresses, *map(Tensor.data_ptr, new)]
+        stream = torch._C._cuda_getCurrentRawStream(self.device) if self.device >= 0 else 0
+        with cells.lock:
+            cells.fill(stream, *[addresses[tensor] + byte for tensor, byte in self.pointers])
+            for work in self.work:
+                if isinstance(work, Product):
+                    left, right, result = (view.of(memory) for view in work)
+                    torch.mm(left, right, out=result)
+                elif work():
+                    raise cells.failure()
+        counts["launches"] += self.launches
+        memory += [view.of(memory) for view in views]
+        return [memory[i] for i in results]

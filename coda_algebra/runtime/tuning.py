@@ -26,7 +26,7 @@ from coda_algebra.lower.device.build import cache_folder, toolchain, write_whole
 from coda_algebra.lower.device.kernel import Kernel
 from coda_algebra.planner import Schedule
 from coda_algebra.runtime import gpu
-from coda_algebra.runtime.replay import StandIn, with_kernels
+from coda_algebra.runtime.recording import StandIn, with_kernels
 from coda_algebra.runtime.timing import race, sustained
 
 MAX_CANDIDATES = 32

@@ -8,7 +8,7 @@ from blocks import ALIGNED, BLOCKS
 from models.parity import results
 
 import coda_algebra as ca
-from coda_algebra.runtime import replay
+from coda_algebra.runtime import recording, replay
 
 SIZES = ALIGNED | {"H": 128, "F": 192, "Q": 128, "M": 48, "S": 32}
 PAPER = BLOCKS["paper"]
@@ -21,11 +21,10 @@ def plays(emulated):
 
 
 def warmed(block, tensors):
-    """A compiled block that has recorded its passes, and its results from before that."""
+    """A compiled block, and its results without a replay."""
     fast = ca.compile(block.function)
-    first = results(fast, tensors, {})
-    results(fast, tensors, {})
-    return fast, first
+    with mock.patch.object(replay.Replayed, "_tape", return_value=None):
+        return fast, results(fast, tensors, {})
 
 
 def assert_identical(got, expected):
@@ -80,8 +79,17 @@ def test_a_retained_graph_can_run_its_backward_again(device, plays):
     assert_identical(gradients[-1], gradients[0])
 
 
+def test_a_new_layout_is_recorded_once_it_has_come_up_three_times(plays):
+    fast, counts = ca.compile(PAPER.function), []
+    a, *rest = PAPER.tensors(torch.bfloat16, **SIZES)
+    for x in [a, *[a.repeat(1, 2)[:, : a.shape[1]]] * 3]:
+        fast(x.detach().requires_grad_(), *rest)
+        counts.append(plays.call_count)
+    assert counts == [1, 1, 1, 2]
+
+
 def test_a_pass_that_needs_much_memory_frees_it_as_it_goes(monkeypatch, plays):
-    monkeypatch.setattr(replay, "MAX_BYTES", 0)
+    monkeypatch.setattr(recording, "MAX_BYTES", 0)
     tensors = PAPER.tensors(torch.bfloat16, **SIZES)
     fast, expected = warmed(PAPER, tensors)
     assert_identical(results(fast, tensors, {}), expected)

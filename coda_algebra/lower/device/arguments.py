@@ -15,6 +15,7 @@ from coda_algebra.lower.device.operands import (
     ATTEMPT,
     BAND,
     FIRST_ROW,
+    HOLDS_BACK,
     ITEM_BYTES,
     STRIP,
     Number,
@@ -22,7 +23,7 @@ from coda_algebra.lower.device.operands import (
     Segment,
     Tile,
 )
-from coda_algebra.lower.device.ptx import Register, choose, lesser, load
+from coda_algebra.lower.device.ptx import Register, asm, choose, lesser, load
 from coda_algebra.lower.device.values import Value
 
 ELEMENTS = {
@@ -71,17 +72,18 @@ def tiles_of(segments: Iterable[Segment]) -> list[Tile]:
 
 @dataclass
 class Arguments:
-    """`integers` holds the multiprocessors, the rows, three per buffer, then numbers' bits."""
+    """A launch's integers: the first three fields, three for each buffer, then numbers' bits."""
 
-    rows: Register
     processors: Register
+    overlap: Register
+    rows: Register
     buffers: dict[str, Buffer]
     numbers: Mapping[str, Register]
     descriptors: dict[Tile, Register] = field(default_factory=dict)
 
     @classmethod
     def read(cls, kernel: Any, integers: Sequence[Register]) -> Arguments:
-        rest = iter(integers[2:])
+        rest = iter(integers[3:])
         buffers = {
             name: Buffer(next(rest), next(rest), Int32(next(rest))) for name in kernel.buffers
         }
@@ -89,7 +91,7 @@ class Arguments:
             x.buffer: Int32(bits).bitcast(cutlass.Float32) if x.dtype == "f32" else bits
             for x, bits in zip(kernel.numbers, rest, strict=True)
         }
-        return cls(Int32(integers[1]), Int32(integers[0]), buffers, numbers)
+        return cls(Int32(integers[0]), Int32(integers[1]), Int32(integers[2]), buffers, numbers)
 
     @property
     def continues(self) -> Register:
@@ -114,6 +116,11 @@ class Arguments:
         """On the device: find each tile's descriptor."""
         for tile, atom in zip(tiles_of(segments), atoms, strict=True):
             self.descriptors[tile] = Int64(get_tma_desc_addr(atom).toint())
+
+    def follow_previous_kernel(self) -> None:
+        """On the device: wait for its results, and let the next kernel start its own prologue."""
+        asm("griddepcontrol.wait;", [])
+        asm("@$0 griddepcontrol.launch_dependents;", [], (self.overlap & HOLDS_BACK) == 0)
 
     def skip_dead_rows(self, kernel: Any) -> None:
         """On the device, after the previous kernel: stop at the last band that has a live row."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.pipeline import pipeline_init_arrive, pipeline_init_wait
 from cutlass.utils import LayoutEnum
 from quack.copy_utils import tma_get_block_copy_fn
@@ -20,25 +20,28 @@ from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
 from coda_algebra.lower.device.holding import Holder, comes_early
 from coda_algebra.lower.device.operands import (
     DEPTH,
+    FOLLOWS,
+    IN_RUNS,
     ITEM_BYTES,
     STRIP,
     Factor,
     Segment,
     Tile,
 )
-from coda_algebra.lower.device.order import HALF, IN_RUNS, PAIR, Order, most_items
+from coda_algebra.lower.device.order import HALF, PAIR, Work, rounds
 from coda_algebra.lower.device.ptx import (
     Register,
     asm,
     choose,
     divide,
-    follow_previous_kernel,
+    greater,
     lesser,
     loop,
     prefetch,
     variables,
     when,
 )
+from coda_algebra.lower.device.relay import relayed
 from coda_algebra.lower.device.staging import Place, Warp
 from coda_algebra.lower.device.strip import Strip, loaded_tiles
 from coda_algebra.lower.device.values import Value
@@ -107,7 +110,7 @@ class GemmProgram(GemmSm90):
             stage = cute.slice_(layouts[right], (None, None, 0))
             share = cute.composition(stage, (cute.make_layout(length), cute.make_layout(DEPTH)))
             sources.append(tuple(self._make_tma_atoms_and_tensors(part, share, (length, DEPTH), 1)))
-        items = most_items(self.tiling, arguments.rows, self.starts[-1])
+        items = self.tiling.most_pairs(arguments.rows, self.segments)
         pairs = lesser(arguments.processors // PAIR, items)
         atoms = arguments.describe(self.segments)
         self.kernel(self.tiled_mma, sources, atoms, *layouts, integers).launch(
@@ -116,7 +119,7 @@ class GemmProgram(GemmSm90):
             cluster=self.cluster_shape_mnk,
             stream=stream,
             min_blocks_per_mp=1,
-            use_pdl=pairs < IN_RUNS,  # an early start would take GPCs in the order they empty
+            use_pdl=(pairs < IN_RUNS) | ((arguments.overlap & FOLLOWS) != 0),
         )
 
     @cute.kernel
@@ -145,7 +148,7 @@ class GemmProgram(GemmSm90):
         pipeline = self.make_ab_pipeline(mma, cute.make_layout((1, *self.cluster_shape_mnk)))
         pipeline_init_arrive(cluster_shape_mn=(PAIR, 1), is_relaxed=True)
         pipeline_init_wait(cluster_shape_mn=(PAIR, 1))
-        follow_previous_kernel()
+        arguments.follow_previous_kernel()
         arguments.skip_dead_rows(self.declared)
         arguments.skip_needless_attempt(self.declared)
         with when(index >= _MATH_WARPS):
@@ -175,16 +178,34 @@ class GemmProgram(GemmSm90):
         return -(-inner // DEPTH)
 
     def _segment_depth(self, arguments: Arguments, segment: Segment) -> Register:
-        return Int32(sum(self._depth(arguments, x) for x in segment.left))
+        return sum(self._depth(arguments, x) for x in segment.left)
 
     def _total_depth(self, arguments: Arguments, column: Register) -> Register:
         total, *others = (self._segment_depth(arguments, x) for x in self.segments)
         for start, depth in zip(self.starts[1:], others, strict=False):
-            total = choose(column >= start, depth, total)
+            total = choose(column >= start, Int32(depth), total)
         return total
 
-    def _stagger(self, arguments: Arguments, segment: Segment) -> Register:
-        return lesser(self.tiling.stagger, self._depth(arguments, segment.left[0]))
+    def _work(
+        self, arguments: Arguments, group: Register | None = None
+    ) -> Iterator[tuple[Work, Work]]:
+        """A warp group's items, or else all. With `pingpong`, each comes with the other group's."""
+        firsts = [self._depth(arguments, x.left[0]) for x in self.segments]
+        totals = [self._segment_depth(arguments, x) for x in self.segments]
+        sizes = [arguments.rows, *(functools.reduce(lesser, x) for x in (firsts, totals))]
+        turns = (group, 2) if self.pingpong and group is not None else (0, 1)
+        halves = group is None or group == 0
+        for count, work in rounds(self.tiling, self.starts[-1], sizes, halves):
+            for i in loop(turns[0], count, turns[1]):
+                own = work(i)
+                yield own, work(i ^ 1) if turns[1] == 2 and len(self.segments) > 1 else own
+
+    def _stages(
+        self, arguments: Arguments, segment: Segment, work: Work
+    ) -> tuple[list[tuple[Register, Register]], Register]:
+        """Each product's first stage and its count of them, and those that are staggered."""
+        taken = [work.stages(i, self._depth(arguments, x)) for i, x in enumerate(segment.left)]
+        return taken, lesser(self.tiling.stagger, taken[0][1])
 
     def _state(self, done: Register, producer: bool) -> Any:
         lap, stage = divide(done, self.ab_stage)
@@ -217,27 +238,26 @@ class GemmProgram(GemmSm90):
             with cute.arch.elect_one():
                 asm(text, [], *(Int32(x.toint()) for x in barriers))
 
-        def stream(copies: list[_Copy], count: Register) -> None:
-            self.load_tma(pipeline, self._state(done[0], True), copies, Int32(count))
+        def stream(copies: list[_Copy], start: Register, count: Register) -> None:
+            self.load_tma(pipeline, self._state(done[0], True), copies, Int32(count), start)
             done[0] += count
 
-        order = Order(self.tiling, arguments.rows, self.starts[-1])
-        for item in loop(order.first, order.stop, order.step):
-            row, column = order.locate(item)
+        for work, _ in self._work(arguments):
+            row, column, half, *_ = work
             for segment, tile in self._branches(column):
-                stagger = self._stagger(arguments, segment)
+                taken, stagger = self._stages(arguments, segment, work)
                 for i, left in enumerate(segment.left):
                     copies, depth = [rows(left, row, 0)], self._depth(arguments, left)
                     if not self.pingpong:
-                        alone = choose(item < order.whole, Int32(0) if i else stagger, depth)
+                        alone = choose(half, Int32(depth), 0 if i else taken[0][0] + stagger)
                         copies.append(_switching(alone, excuse, rows(left, row, 1)))
                     copies += columns(segment, i, tile)
                     if i == len(segment.left) - 1 and self._prefetched(segment):
                         copies.append(self._prefetcher(warp, segment, row, tile, depth))
-                    stream(copies, depth)
+                    stream(copies, *taken[i])
                 if self.tiling.stagger:  # the second group catches up on the first stages
                     copies = [excuse, rows(segment.left[0], row, 1), *columns(segment, 0, tile)]
-                    stream(copies, choose(item < order.whole, stagger, 0))
+                    stream(copies, taken[0][0], choose(half, Int32(0), stagger))
         pipeline.producer_tail(self._state(done[0], True))
 
     def _prefetched(self, segment: Segment) -> list[Tile]:
@@ -287,17 +307,19 @@ class GemmProgram(GemmSm90):
             with when(group == 0):
                 self.pingpong_barrier_arrive(0, "mma")
 
-        def mainloop(segment: Segment) -> None:
-            depth = self._segment_depth(arguments, segment)
-            stagger = self._stagger(arguments, segment)
-            turn = choose(group == 0, stagger, depth)  # ends with its last stage alone
+        def mainloop(segment: Segment, work: Work) -> Register:
+            """Return whether the accumulator has the whole sums."""
+            taken, stagger = self._stages(arguments, segment, work)
+            # If it could be 0, the last tile's sums would keep their registers in its epilogue.
+            depth = greater(sum(count for _, count in taken), 1)
+            turn = choose(group == 0, Int32(stagger), depth)  # ends with its last stage alone
             issued = variables(Int32(0))
 
             def issue(**stage: Any) -> None:
                 multiply(**stage)
                 if self.tiling.stagger:
                     with when(issued[0] + 1 == turn):
-                        self.pingpong_barrier_arrive(1 - group, "mma")
+                        self.pingpong_barrier_arrive(choose(work.half, group, 1 - group), "mma")
                 holders[id(segment)].at_stage(issued[0], depth)
                 issued[0] += 1
 
@@ -305,28 +327,28 @@ class GemmProgram(GemmSm90):
                 self.pingpong_barrier_sync(group, "mma")
             state = self._state(done[0] + group * stagger, False)
             self.mma(pipeline, state, issue, accumulator, None, depth, group)
-            done[0] += depth + stagger
+            done[0] += depth + choose(work.half, Int32(0), stagger)
+            if not self.tiling.relay:
+                return True
+            return relayed(warp, work.slot * _MATH_WARPS + index, accumulator, work.lead > 0)
 
-        order = Order(self.tiling, arguments.rows, self.starts[-1])
         if self.pingpong:
-            items = loop(order.first + group * order.step, order.stop, 2 * order.step)
             offsets = [(index & 3) * STRIP + r for r in range(0, self.tiling.rows, HALF)]
         else:
-            items = loop(order.first, choose(group == 0, order.stop, order.whole), order.step)
             offsets = [index * STRIP]
         spare = variables(*[Int32(0)] * max(1, self.tiling.staging.held))
         lags, holders = len(self.segments) == 1, {}
         for segment in self.segments:
             chunks = len(offsets) * self.tiling.width(segment) // segment.chunk
             holders[id(segment)] = Holder(warp, segment, chunks, spare, lags)
-        for item in items:
-            if self.pingpong:  # skip the stages that the other group uses
-                with when(item > order.first):
-                    done[0] += self._total_depth(arguments, order.locate(item - order.step)[1])
-            row, column = order.locate(item)
-            for segment, tile in self._branches(column):
-                rows = [row + offset for offset in offsets]
-                self._tile(holders[id(segment)], segment, rows, tile, mainloop, accumulator)
+        for work, other in self._work(arguments, group):
+            skipped = self._total_depth(arguments, other.column) if self.pingpong else 0
+            done[0] += group * skipped  # the first group's stages come first
+            for segment, tile in self._branches(work.column):
+                rows = [work.row + offset for offset in offsets]
+                sums = functools.partial(mainloop, segment, work)
+                self._tile(holders[id(segment)], segment, rows, tile, sums, accumulator)
+            done[0] += (1 - group) * skipped
         for holder in holders.values():
             holder.drain()
         warp.drain()
@@ -337,7 +359,7 @@ class GemmProgram(GemmSm90):
         segment: Segment,
         rows: list[Register],
         tile: Register,
-        mainloop: Callable[[Segment], None],
+        mainloop: Callable[[], Register],
         accumulator: Any,
     ) -> None:
         width = self.tiling.width(segment)
@@ -351,17 +373,22 @@ class GemmProgram(GemmSm90):
         crowded = self.pingpong and self.tiling.columns > 128  # no registers for unmerged parts
         for strip in strips if crowded else ():
             strip.begin()
-        mainloop(segment)
-        for strip in () if crowded else strips:
-            strip.begin()
-        for m, strip in enumerate(strips):
-            for c in range(chunks):
-                values = []
-                for start in range(c * segment.chunk, self.tiling.columns, width):
-                    blocks = range(start // 8, (start + segment.chunk) // 8)
-                    cells = [[(i, r, j) for j in blocks for i in range(2)] for r in range(2)]
-                    values.append(Value([[accumulator[x, m, 0] for x in row] for row in cells]))
-                number = m * chunks + c
-                take = functools.partial(holder.take, number)
-                holder.give(number, strip.step(places[number], take, values))
-            strip.finish(tile)
+        whole = mainloop()
+        if whole is not True:
+            with when(whole ^ Boolean(True)):
+                holder.abandon()
+        with when(whole):
+            for strip in () if crowded else strips:
+                strip.begin()
+            for m, strip in enumerate(strips):
+                for c in range(chunks):
+                    values = []
+                    for start in range(c * segment.chunk, self.tiling.columns, width):
+                        blocks = range(start // 8, (start + segment.chunk) // 8)
+                        cells = [[(i, r, j) for j in blocks for i in range(2)] for r in range(2)]
+                        values.append(Value([[accumulator[x, m, 0] for x in row] for row in cells]))
+                    number = m * chunks + c
+                    take = functools.partial(holder.take, number)
+                    holder.give(number, strip.step(places[number], take, values))
+                    strip.flush()
+                strip.finish(tile)

@@ -15,7 +15,7 @@ from typing import Any
 from cutlass import Int32
 
 from coda_algebra.lower.device.operands import Segment, Staging, Tile
-from coda_algebra.lower.device.ptx import Register, divide, variables, when
+from coda_algebra.lower.device.ptx import Register, variables, when
 from coda_algebra.lower.device.staging import (
     Box,
     Place,
@@ -66,6 +66,7 @@ class Holder:
         self.places, self.route = places, dict(enumerate(places)).get
         self.fetched: list[Words] = []
         self.warp.prime(self.tiles, self.route)
+        self.turn = variables(Int32(1))
 
     def at_stage(self, stage: Register, depth: Register) -> None:
         """Call it in each of the mainloop's stages."""
@@ -73,9 +74,12 @@ class Holder:
             *(functools.partial(self._release, x) for x in self._late_batches()),
             *(functools.partial(self._hold, x) for x in self._batches(0, len(self.early))),
         ]
-        for turn, move in enumerate(moves, 1):
-            with when(stage == divide(turn * depth, len(moves) + 1)[0]):
-                move()
+        reached = (stage + 1) * (len(moves) + 1)
+        with when(bool(moves) and self.turn[0] * depth < reached):
+            for turn, move in enumerate(moves, 1):
+                with when((self.turn[0] == turn) & (turn * depth < reached)):
+                    move()
+                    self.turn[0] += 1
 
     def take(self, chunk: int) -> dict[Tile, Value]:
         """Call it for each chunk in turn, after the mainloop. The other boxes come evenly."""
@@ -98,6 +102,15 @@ class Holder:
         for i in (i for i in numbered if i in self.late):
             self._keep(self.late[i], numbered[i].words)
             self.owed[0], self.owed[1] = self.places[0][:2]
+
+    def abandon(self) -> None:
+        """Call it after the mainloop, if another warp finishes the tile."""
+        staging = self.warp.staging
+        requested = min(self.each * self.chunks, len(self.early) + staging.loads)
+        for i in range(len(self.early), requested):
+            self.warp.arrival(i)
+        self.warp.counts[0] += requested
+        self.owed[0] = Int32(-1)
 
     def drain(self) -> None:
         for batch in self._late_batches():

@@ -18,15 +18,18 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
+from coda_algebra.lower.device.loading import Launcher
 from coda_algebra.lower.device.operands import (
     ATTEMPT,
     FIRST_ROW,
+    IN_RUNS,
     ITEM_BYTES,
     LOWEST,
     STRIP,
     Chunk,
     Columns,
     Factor,
+    GemmTiling,
     Guard,
     Index,
     Number,
@@ -87,7 +90,8 @@ def merged(partials: Tensor, how: str) -> Tensor:
 
 
 @functools.cache
-def _processors(device: int) -> int:
+def processors(device: int) -> int:
+    """A launch's first integer."""
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -141,8 +145,7 @@ class Kernel:
         self.guard = next((x for x in operands if isinstance(x, Guard)), None)
         self.numbers += [FIRST_ROW] * (chunk is not None) + [ATTEMPT] * (self.guard is not None)
         self.count = self.pointer(len(self.buffers)) + len(self.numbers)  # of a launch's integers
-        self.load: Callable[[], Callable[..., None]] | None = None  # set by `build`
-        self._compiled: Callable[..., None] | None = None
+        self.load: Callable[[], Launcher] | None = None  # set by `build`
         self._needs = [_needs([x for x in operands if x.buffer == name]) for name in self.buffers]
 
     @functools.cached_property
@@ -174,7 +177,7 @@ class Kernel:
 
     def integers(self, rows: int, arguments: Sequence[Any]) -> tuple[list[int], list[Tensor]]:
         """What a launch takes, and the matrices that it points to: copies, where it needs them."""
-        integers, matrices = [0, rows], []
+        integers, matrices = [0, 0, rows], []
         for matrix, (address_bits, pitch_bits, cyclic) in zip(arguments, self._needs, strict=False):
             if cyclic and matrix.shape[0] % STRIP and matrix.shape[0] < rows:
                 matrix = matrix.repeat(STRIP, 1)  # so that no box wraps around
@@ -195,12 +198,19 @@ class Kernel:
     @staticmethod
     def pointer(buffer: int) -> int:
         """Which of the integers is a buffer's address."""
-        return 2 + 3 * buffer
+        return 3 + 3 * buffer
+
+    def has_runs(self, rows: int) -> bool:
+        """Whether it is a GEMM that deals its tiles by GPC."""
+        tiling = self.tiling
+        return isinstance(tiling, GemmTiling) and tiling.most_pairs(rows, self.segments) >= IN_RUNS
+
+    @functools.cached_property
+    def launcher(self) -> Launcher:
+        assert self.load is not None, "call build() on the module first"
+        return self.load()
 
     def launch(self, integers: list[int], device: int) -> None:
-        if self._compiled is None:
-            assert self.load is not None, "call build() on the module first"
-            self._compiled = self.load()
-        integers[0] = _processors(device)
-        self._compiled(integers, torch._C._cuda_getCurrentRawStream(device))
+        integers[0] = processors(device)
+        self.launcher(integers, torch._C._cuda_getCurrentRawStream(device))
         counts["launches"] += 1

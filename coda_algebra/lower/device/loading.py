@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +34,32 @@ def _runtime() -> Any:
     return library
 
 
+class Cells:
+    """Integers that launches read where they lie. Hold `lock` from `fill` to the last launch.
+
+    `fill(stream, *values)` sets the first `varying` of them, and the `fixed` ones follow.
+    """
+
+    def __init__(self, varying: int, fixed: Sequence[int] = ()) -> None:
+        self.array, self.lock = (ctypes.c_int64 * (2 + varying + len(fixed)))(), threading.Lock()
+        self.array[2 + varying :] = [*fixed]  # a status and the stream come first
+        self.fill = functools.partial(struct.Struct(f"{1 + varying}q").pack_into, self.array, 8)
+
+    def pointers(self, positions: Iterable[int]) -> Any:
+        """What a compiled function takes: some of the integers, then the stream and the status."""
+        addresses = [ctypes.addressof(self.array) + 8 * (2 + i) for i in (*positions, -1, -2)]
+        return (ctypes.c_void_p * len(addresses))(*addresses)
+
+    def failure(self) -> RuntimeError:
+        return RuntimeError(f"a generated kernel did not launch: CUDA error {self.array[0]}")
+
+
 class Launcher:
-    """An object file's function. It takes `count` integers and a stream, and returns a status."""
+    """An object file's function, which takes `count` integers and a stream."""
 
     def __init__(self, path: Path, count: int) -> None:
-        self.path, self.lock = path, threading.Lock()
-        self.module, self.function = ctypes.c_void_p(), ctypes.c_void_p()
-        self.values = (ctypes.c_int64 * (count + 2))()
-        start, size = ctypes.addressof(self.values), ctypes.sizeof(self.values)
-        pointers = (ctypes.c_void_p * len(self.values))(*range(start, start + size, 8))
-        self.arguments = self.function, pointers, ctypes.c_size_t(len(pointers))
-        self.fill = struct.Struct(f"{len(self.values)}q").pack_into
-        self.run = _runtime().CuteDSLRT_Function_Run
+        self.path, self.module, self.count = path, ctypes.c_void_p(), count
+        self.cells = Cells(count)
         code, library = path.read_bytes(), ctypes.c_char_p(bytes(runtime_library()))
         sized = code, ctypes.c_size_t(len(code)), ctypes.byref(library), ctypes.c_size_t(1)
         self._load("CuteDSLRT_Module_Create_From_Bytes", self.module, *sized)
@@ -55,11 +69,26 @@ class Launcher:
             reason = _runtime().CuteDSLRT_GetErrorString(error).decode()
             raise RuntimeError(f"the kernel in {self.path} did not load: {reason}")
 
+    @functools.cached_property
+    def _function(self) -> ctypes.c_void_p:
+        """Only this part of loading needs a GPU."""
+        function = ctypes.c_void_p()
+        self._load("CuteDSLRT_Module_Get_Function", function, self.module, self.path.stem.encode())
+        return function
+
+    def bound(self, cells: Cells, positions: Iterable[int]) -> Callable[[], int]:
+        """A launch on some of the cells, which must outlive it. It returns 0 unless it fails."""
+        with self.cells.lock:
+            arguments = self._function, cells.pointers(positions), ctypes.c_size_t(self.count + 2)
+        return functools.partial(_runtime().CuteDSLRT_Function_Run, *arguments)
+
+    @functools.cached_property
+    def _launch(self) -> Callable[[], int]:
+        return self.bound(self.cells, range(self.count))
+
     def __call__(self, integers: Sequence[int], stream: int) -> None:
-        with self.lock:
-            if not self.function:  # only this part of loading needs a GPU
-                name = self.path.stem.encode()
-                self._load("CuteDSLRT_Module_Get_Function", self.function, self.module, name)
-            self.fill(self.values, 0, *integers, stream, 0)
-            if self.run(*self.arguments):
-                raise RuntimeError(f"{self.path.stem} did not launch: CUDA error {self.values[-1]}")
+        launch, cells = self._launch, self.cells
+        with cells.lock:
+            cells.fill(stream, *integers)
+            if launch():
+                raise cells.failure()

@@ -16,11 +16,17 @@ DEPTH = 64  # of one stage of the mainloop
 BAND = 256  # rows that a pair of blocks takes; a loop skips rows in multiples of this
 PAIRS = 66  # of multiprocessors, on an H100 or an H200
 RUN = 8  # neighbouring tiles that go to neighbouring pairs
+IN_RUNS = RUN * RUN  # pairs that have a place in a run
 LOW_COLUMNS = 32  # whose low bits lie together
 MANY_PARTS = 64  # more partials than this to a row are merged by all of a block's warps
 SHARED_BYTES = 226 * 1024  # of 227 KiB, less alignment
 LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
 ITEM_BYTES = {"bool": 1, "u8": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
+
+HOLDS_BACK, FOLLOWS = 1, 2
+"""How a launch overlaps its neighbours. A GEMM with runs must start on an idle GPU, or its blocks
+would take GPCs in the order they empty. So it waits for the previous kernel's whole end, unless it
+`FOLLOWS` one that `HOLDS_BACK` the next start until its own blocks have left."""
 
 Reduction = Literal["sum", "max", "sumexp"]
 
@@ -197,12 +203,14 @@ class Staging:
     """Each warp's shared memory: slots for boxes on their way in and out.
 
     In a GEMM, boxes also wait in `held` registers, so that they move during a mainloop.
+    With `evicts`, L2 drops the lines that they came from first, and keeps the GEMM's operands.
     """
 
     slot_bytes: int
     loads: int
     stores: int
     held: int = 0
+    evicts: bool = False
 
     @property
     def bytes(self) -> int:
@@ -215,6 +223,9 @@ class GemmTiling:
 
     Without `pingpong`, two warp groups take half of the rows each. The first runs `stagger` stages
     alone, and the second repeats those alone at the end. Each hides the other's epilogue then.
+
+    With `relay`, pairs that the last wave leaves idle take over a part of the others' depth. The
+    kernel's last buffer is then float32 scratch memory, of the shape `scratch`.
     """
 
     dtype: str
@@ -225,6 +236,17 @@ class GemmTiling:
     slab: int  # tiles across that go down all rows together, while L2 keeps their right operand
     staging: Staging
     stagger: int = 0
+    relay: bool = False
+
+    @property
+    def scratch(self) -> tuple[int, int]:
+        """A row for each strip of one wave: a line for its mark, and then its sums."""
+        return PAIRS * BAND // STRIP, 32 + STRIP * self.columns
+
+    @property
+    def handover(self) -> int:
+        """The stages that a relay loses to pass on a tile's sums. Half a tile loses twice these."""
+        return 4 + 768 // self.columns
 
     def width(self, segment: Segment) -> int:
         """Columns of each accumulator in one tile."""
@@ -233,6 +255,17 @@ class GemmTiling:
     def parts(self, segment: Segment) -> int:
         """Tiles across the segment."""
         return -(-segment.width // self.width(segment))
+
+    def most_pairs(self, rows: Any, segments: Sequence[Segment]) -> Any:
+        """How many it can keep busy, with halves of tiles and with a relay."""
+        shares = 1 if self.pingpong else 4 if self.relay else 2
+        return (rows + BAND - 1) // BAND * shares * sum(map(self.parts, segments))
+
+
+def leading_stages(depth: Any, busy: Any, idle: Any, handover: Any) -> Any:
+    """How many stages of each `busy` pair's item the `idle` pairs can sum and pass on in time."""
+    turns = (busy + idle - 1) // idle
+    return (depth - turns * handover) // (turns + 1)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 # mypy: disable-error-code="attr-defined"
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,6 +68,16 @@ def loop(start: Register, stop: Register, step: Register = 1) -> Iterator[Any]:
         yield_out()
 
 
+def repeat(condition: Callable[[], Register]) -> Iterator[None]:
+    """Run the body on the device for as long as `condition()` holds."""
+    operation = scf.WhileOp([], [])
+    with ir.InsertionPoint(operation.before.blocks.append()):
+        scf.ConditionOp(Boolean(condition()).ir_value(), [])
+    with ir.InsertionPoint(operation.after.blocks.append()):
+        yield
+        yield_out()
+
+
 def variables(*values: Register) -> Any:
     """Registers that can be assigned inside `when` and `loop`."""
     cells = cute.make_rmem_tensor(len(values), type(values[0]))
@@ -78,15 +88,22 @@ def variables(*values: Register) -> Any:
 
 def choose(condition: Register, a: Register, b: Register) -> Register:
     """`a if condition else b`, for operands of one type, of which `b` may be a Python number."""
-    if condition is True:
-        return a
+    if isinstance(condition, bool):
+        return a if condition else b
     kind = type(a)
     return kind(arith.select(Boolean(condition).ir_value(), a.ir_value(), kind(b).ir_value()))
 
 
 def lesser(a: Register, b: Register) -> Register:
     """The smaller of two indices."""
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
     return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def greater(a: Register, b: Register) -> Register:
+    """The larger of two indices."""
+    return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
 
 
 def divide(a: Register, b: Register) -> tuple[Register, Register]:
@@ -98,12 +115,6 @@ def divide(a: Register, b: Register) -> tuple[Register, Register]:
 def exchange(value: Register, lanes: int) -> Register:
     """The value of the thread whose lane differs in the bits of `lanes`."""
     return cute.arch.shuffle_sync_bfly(value, lanes)
-
-
-def follow_previous_kernel() -> None:
-    """Wait for the previous kernel's results, and let the next kernel start its own prologue."""
-    asm("griddepcontrol.wait;", [])
-    asm("griddepcontrol.launch_dependents;", [])
 
 
 def unpack(words: Sequence[Register], dtype: str) -> list[Register]:

@@ -30,8 +30,9 @@ from coda_algebra.lower.device.values import Value
 _LOAD = (
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$4], {size};\n"
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    " [$0], [$1, {{$2, $3}}], [$4];"
+    ".L2::cache_hint [$0], [$1, {{$2, $3}}], [$4], $5;"
 )
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives
 _STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];"
 _ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [$1, {$2, $3}], [$0];"
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
@@ -138,10 +139,12 @@ class Warp:
             target = self.slots + slot * self.staging.slot_bytes
             if tile.adds:  # TMA gives zeros for rows that do not exist
                 place = place._replace(row=choose(self.arguments.continues, place.row, -STRIP))
-            operands = (
-                *self._coordinates(tile, start, place),
-                Int32((self.barriers + slot).toint()),
-            )
+            descriptor, column, row = self._coordinates(tile, start, place)
+            evicts = self.staging.evicts and not (tile.period or tile.cyclic)
+            # L2 fetches whole lines, so the box that ends a line is the last to need it.
+            is_last = evicts and ((column + tile.box) * ITEM_BYTES[tile.dtype] & 127) == 0
+            policy = choose(is_last, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL))
+            operands = descriptor, column, row, Int32((self.barriers + slot).toint()), policy
             with when(place.exists), cute.arch.elect_one():
                 asm(_LOAD.format(size=STRIP * tile.box_bytes), [], target, *operands)
 
@@ -150,18 +153,20 @@ class Warp:
         for ahead in range(self.staging.loads if tiles else 0):
             self._request(tiles, route, ahead)
 
+    def arrival(self, ahead: int) -> Register:
+        """Wait for a box that was requested, and return its slot's address."""
+        lap, slot = divide(self.counts[0] + ahead, self.staging.loads)
+        cute.arch.mbarrier_wait(self.barriers + slot, lap & 1)
+        return self.slots + slot * self.staging.slot_bytes
+
     def fetch(self, tiles: Sequence[Tile], route: Route, batch: Sequence[int]) -> list[Words]:
         """Read some boxes, counted from the current chunk's first, and refill their slots."""
-        slots, listed, found = self.staging.loads, boxes(tiles), []
-        for i in batch:
-            lap, slot = divide(self.counts[0] + i, slots)
-            cute.arch.mbarrier_wait(self.barriers + slot, lap & 1)
-            tile = listed[i % len(listed)][0]
-            found.append(self._read(tile, self.slots + slot * self.staging.slot_bytes))
+        listed = boxes(tiles)
+        found = [self._read(listed[i % len(listed)][0], self.arrival(i)) for i in batch]
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         for i in batch:
-            self._request(tiles, route, i + slots)
+            self._request(tiles, route, i + self.staging.loads)
         return found
 
     def take(self, tiles: Sequence[Tile], route: Route) -> dict[Tile, Value]:

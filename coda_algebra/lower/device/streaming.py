@@ -26,7 +26,6 @@ from coda_algebra.lower.device.ptx import (
     choose,
     divide,
     exchange,
-    follow_previous_kernel,
     lesser,
     load,
     loop,
@@ -79,7 +78,7 @@ class RowProgram(Program):
         index = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         warp = Warp(arguments, self.tiling.staging, smem, self.tiling.warps, index)
         cute.arch.sync_threads()
-        follow_previous_kernel()
+        arguments.follow_previous_kernel()
         arguments.skip_dead_rows(self.declared)
         arguments.skip_scale_of_one(self.declared)
         strip, block = divide(cute.arch.block_idx()[0], self.tiling.blocks)
@@ -141,7 +140,7 @@ class ColumnProgram(Program):
         scratch = smem.allocate_tensor(
             Float32, cute.make_layout((columns, self.tiling.threads // 32))
         )
-        follow_previous_kernel()
+        arguments.follow_previous_kernel()
         for segment, (start, stop) in zip(
             self.segments, itertools.pairwise(self._starts()), strict=True
         ):

@@ -150,14 +150,13 @@ class Strip:
             store("global", address, target.dtype, value.row(r)[-1:], only)
 
     def flush(self) -> None:
-        """Make the plain stores of the chunks so far. A later chunk's fence would wait for them."""
+        """Make a chunk's plain stores once its boxes have left, whose fence would wait for them."""
         for arguments in self.waiting:
             store("global", *arguments)
         self.waiting.clear()
 
     def finish(self, part: Register) -> None:
         """Leave the row reductions as the partials numbered `part`."""
-        self.flush()
         for operand, pair in self.running.items():
             for r, running in enumerate(pair):
                 only = self.live[r] & (self.warp.quad == 0)

@@ -12,7 +12,6 @@ from coda_algebra.lower.device.ptx import (
     Register,
     choose,
     divide,
-    follow_previous_kernel,
     lesser,
     load,
     loop,
@@ -50,7 +49,7 @@ class PairingProgram(Program):
                     yield row, flag, seen[0] + cute.arch.popc(earlier)
                 seen[0] += cute.arch.popc(votes)
 
-        follow_previous_kernel()
+        arguments.follow_previous_kernel()
         for _ in walk(Int32(0)):
             pass
         counts[Int32(warp)] = seen[0]
@@ -82,7 +81,7 @@ class SwappingProgram(Program):
     def _run(self, arguments: Arguments, smem: Any) -> None:
         matrix, partners, count = arguments.buffers.values()
         row = cute.arch.block_idx()[0] * _SWAPPING_WARPS + cute.arch.warp_idx()
-        follow_previous_kernel()
+        arguments.follow_previous_kernel()
         with when((Int64(row) >= load("global", count.base, "i64")[0]) & (row < arguments.rows)):
             (partner,) = load("global", partners.address("i64", row, 0), "i64")
             back, front = (matrix.address("u8", x, 0) for x in (row, partner))
