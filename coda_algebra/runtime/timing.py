@@ -19,7 +19,7 @@ def race(
     timed = _on_gpu if on_gpu else _on_cpu
     for function in functions.values():
         function()
-    calls = {name: _calls(budget_ms, timed(f, 1)) for name, f in functions.items()}
+    calls = {name: _calls(budget_ms, f, timed) for name, f in functions.items()}
     times = defaultdict(list)
     for name in _turns(list(functions), rounds):
         times[name].append(timed(functions[name], calls[name]))
@@ -44,11 +44,15 @@ def _turns(names: Sequence[str], rounds: int) -> Iterator[str]:
 
 def sustained(function: Work, budget_ms: float) -> float:
     """Milliseconds per call on the GPU, over about `budget_ms`."""
-    return _on_gpu(function, _calls(budget_ms, _on_gpu(function, 2)))
+    return _on_gpu(function, _calls(budget_ms, function, _on_gpu))
 
 
-def _calls(budget_ms: float, each_ms: float) -> int:
-    return max(1, int(budget_ms / max(each_ms, 0.01)))
+def _calls(budget_ms: float, function: Work, timed: Callable[[Work, int], float]) -> int:
+    """A lone call waits for its own launches, so it only says how many to time together."""
+    calls = 1
+    for window_ms in budget_ms / 4, budget_ms:
+        calls = max(1, int(window_ms / max(timed(function, calls), 0.01)))
+    return calls
 
 
 def _on_gpu(function: Work, calls: int) -> float:
