@@ -99,8 +99,9 @@ def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     outgoing = stores * min(4, slots // 2 if loads else slots)
     split = any(sink.target.low for group in body.groups for sink in group.sinks)
     held = 0 if pingpong else _HELD - 16 * split  # moving a box stalls a mainloop that runs alone
-    incoming = loads * min(8, slots - outgoing)
-    return Staging(STRIP * box_bytes, incoming, outgoing, held, evicts=loads and pingpong)
+    right = sum(2 * _depth(body, x) * x.width * len(x.products) for x in body.groups)
+    evicts = loads and pingpong and right > _KEPT_BYTES
+    return Staging(STRIP * box_bytes, loads * min(8, slots - outgoing), outgoing, held, evicts)
 
 
 def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:

@@ -203,7 +203,7 @@ class Staging:
     """Each warp's shared memory: slots for boxes on their way in and out.
 
     In a GEMM, boxes also wait in `held` registers, so that they move during a mainloop.
-    With `evicts`, L2 drops the lines that they came from first, and keeps the GEMM's operands.
+    With `evicts`, L2 drops the boxes' lines first, so that it keeps the right operand.
     """
 
     slot_bytes: int

@@ -33,7 +33,9 @@ _LOAD = (
     ".L2::cache_hint [$0], [$1, {{$2, $3}}], [$4], $5;"
 )
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives
-_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];"
+_STORE = (
+    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [$1, {$2, $3}], [$0], $4;"
+)
 _ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [$1, {$2, $3}], [$0];"
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
 _STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
@@ -129,6 +131,10 @@ class Warp:
         column = start if tile.period else place.chunk * tile.chunk + start
         return [self.arguments.descriptors[tile], Int32(column), Int32(row)]
 
+    @staticmethod
+    def _policy(evicts: Register) -> Register:
+        return choose(evicts, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL))
+
     def _request(self, tiles: Sequence[Tile], route: Route, ahead: int) -> None:
         """Start loading the box that comes `ahead` boxes after the current chunk's first."""
         listed = boxes(tiles)
@@ -143,8 +149,8 @@ class Warp:
             evicts = self.staging.evicts and not (tile.period or tile.cyclic)
             # L2 fetches whole lines, so the box that ends a line is the last to need it.
             is_last = evicts and ((column + tile.box) * ITEM_BYTES[tile.dtype] & 127) == 0
-            policy = choose(is_last, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL))
-            operands = descriptor, column, row, Int32((self.barriers + slot).toint()), policy
+            barrier = Int32((self.barriers + slot).toint())
+            operands = descriptor, column, row, barrier, self._policy(is_last)
             with when(place.exists), cute.arch.elect_one():
                 asm(_LOAD.format(size=STRIP * tile.box_bytes), [], target, *operands)
 
@@ -196,7 +202,7 @@ class Warp:
                 adds = tile.adds and not tile.low
                 stores = self.arguments.continues ^ Boolean(True) if adds else True
                 with when(stores), cute.arch.elect_one():
-                    asm(_STORE, [], source, *operands)
+                    asm(_STORE, [], source, *operands, self._policy(self.staging.evicts))
                 if adds:
                     with when(self.arguments.continues), cute.arch.elect_one():
                         asm(_ADD, [], source, *operands)
