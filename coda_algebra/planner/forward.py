@@ -47,6 +47,11 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
     def waits(x: Node, t: Node) -> bool:
         return levels[t] > levels[x] and levels[t].late and not levels[x].late
 
+    def splits(x: Node, t: Node) -> bool:
+        """A masked row is huge throughout, and only its maximum can cancel that."""
+        is_maximum = any(node.op == "max" for node in since_last_gemms(t))
+        return waits(x, t) and not (is_maximum and _may_be_masked(x, levels))
+
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         if rebuilt.op == "gather":
             return reductions.pick_before_map(rebuilt) if levels[rebuilt.inputs[0]].late else None
@@ -55,7 +60,7 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
             return steady or reductions.STEADY_LOG_SOFTMAX(rebuilt, lambda x, m: m.op == "max")
         if not is_row_statistic(rebuilt):
             return None
-        if rewritten := row_shift.SHIFTED_SUM(rebuilt, waits):
+        if rewritten := row_shift.SHIFTED_SUM(rebuilt, splits):
             return rewritten
         split = row_shift.SHIFTED_SQUARES(rebuilt, waits)
         if split is None or not shifts.allows(node):
@@ -64,6 +69,14 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
         return split if clamped else row_shift.NONNEGATIVE_SQUARES(rebuilt)
 
     return rewrite
+
+
+def _may_be_masked(x: Node, levels: Levels) -> bool:
+    """Whether a row can be replaced, or get a term of its own that no GEMM has made."""
+    nodes = since_last_gemms(x)
+    terms = (term for node in nodes if node.op == "add" for term in node.inputs)
+    own = any(term.shape[:1] == x.shape[:1] and not levels[term].gemms for term in terms)
+    return own or any(node.op == "where" for node in nodes)
 
 
 def picks(program: Derivation) -> tuple[Derivation, tuple[IndexCheck, ...]]:

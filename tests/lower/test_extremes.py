@@ -18,18 +18,23 @@ ROW_FUNCTIONS = {
     "softmax": lambda z, labels: z.softmax(-1),
     "log_softmax": lambda z, labels: z.log_softmax(-1),
     "loss": F.cross_entropy,
+    "smoothed loss": lambda z, labels: F.cross_entropy(z, labels, label_smoothing=0.1),
+    "mean log-probability": lambda z, labels: z.log_softmax(-1).mean(-1),
     "losses": lambda z, labels: F.cross_entropy(z, labels, reduction="none"),
 }
 
 
 @pytest.mark.parametrize("name", ROW_FUNCTIONS)
 @pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
-def test_a_fully_masked_row_is_uniform(name, value, device):
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_fully_masked_row_is_uniform(name, value, adds, device):
     def masked(x, gain, w, mask, labels):
-        logits = F.linear(rms_norm(x, gain), w).float().masked_fill(mask, value)
+        logits = F.linear(rms_norm(x, gain), w).float()
+        logits = logits + mask if adds else logits.masked_fill(mask, value)
         return ROW_FUNCTIONS[name](logits, labels)
 
     mask = (torch.arange(12, device=device) % 2 == 0)[:, None]
+    mask = mask * value if adds else mask
     x, gain, w = (bf16(*shape, device=device, scale=0.5) for shape in [(12, 64), (64,), (1024, 64)])
     assert_matches(masked, x, gain, w, mask, torch.randint(1024, (12,), device=device))
 

@@ -101,8 +101,7 @@ def _cross_entropy(
             ignore_index,
         )
         if smoothing:
-            spread = normalizer * c.mean(b.as_node(class_weights), axis) if weight else normalizer
-            spread = spread - c.mean(wide * class_weights, axis)
+            spread = c.mean((normalizer - wide) * class_weights, axis)
             losses = losses * (1 - smoothing) + b.where(scored, spread, 0) * smoothing
     return b.cast(_reduced(c.squeeze(losses, axis), reduction, count), x.dtype)
 
