@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from blocks import EPS, HEAD, SEQ
 from hand_schedule import CONFIGS, HandCoda
-from timing import bare_gemms, launching, new, randn, replayed, training, weight
+from timing import bare_gemms, launching, new, on_one_thread, randn, replayed, training, weight
 from torch.utils.checkpoint import checkpoint
 
 import coda_algebra as ca
@@ -69,7 +69,7 @@ def compilers(function, step):
     return {"torch.compile": step(torch.compile(function, dynamic=False)), "ours": ours}
 
 
-def layer(m, h, f, graph=False, configs=CONFIGS):
+def layer(m, h, f, wrap=lambda step: step, configs=CONFIGS):
     leaves, low = layer_inputs(m, h, f)
     a, x, wo, wgu, wd, wqkv, g1, g2 = leaves
     dh, dqkv = randn(m, h), randn(m, 3 * h)
@@ -88,7 +88,7 @@ def layer(m, h, f, graph=False, configs=CONFIGS):
         "hand schedule": lambda: hand.step(dh, dqkv),
         **compilers(blocks.layer, lambda fast: training(fast, leaves, low, cotangents)),
     }
-    return {name: replayed(step) for name, step in steps.items()} if graph else steps
+    return {name: wrap(step) for name, step in steps.items()}
 
 
 def warm_hand_schedule(config):
@@ -237,7 +237,8 @@ SUITES = {
         "Layer, hidden 4096": _case(layer, 16384, 4096, 11008),
         "Layer, hidden 8192": _case(layer, 16384, 8192, 22016),
         "Small layer, from Python": _case(layer, 4096, 1024, 3072),
-        "Small layer, CUDA graph": _case(layer, 4096, 1024, 3072, graph=True),
+        "Small layer, on one thread": _case(layer, 4096, 1024, 3072, on_one_thread),
+        "Small layer, CUDA graph": _case(layer, 4096, 1024, 3072, replayed),
     },
     "head": {
         "Head, vocabulary 32,768": _case(head, 16384, 2048, 32768),

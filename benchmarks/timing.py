@@ -38,6 +38,16 @@ def bare_gemms(products):
     return lambda: [(x @ w.T, d @ w, d.T @ x) for x, w, d in products]
 
 
+def on_one_thread(step):
+    """`step`, with autograd running the backward on the calling thread."""
+
+    def run():
+        with torch.autograd.set_multithreading_enabled(False):
+            return step()
+
+    return run
+
+
 def replayed(step):
     """`step`, captured as a CUDA graph."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
