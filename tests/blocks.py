@@ -260,6 +260,13 @@ def lora(a, x, wo, g, w, down, up):
     return h, F.silu(F.linear(n, w) + F.linear(F.linear(n, down), up) * 2)
 
 
+@block(x="M H", g="H; table", w="2*F H; frozen", down="R H; weight", up="2*F R; weight")
+def stacked_lora(x, g, w, down, up):
+    n = rms_norm(x, g)
+    gate, value = (F.linear(n, w) + F.linear(F.linear(n, down), up) * 2).chunk(2, -1)
+    return F.silu(gate) * value
+
+
 @block(x="B S H", g="H; gain")
 def norm_alone(x, g):
     return rms_norm(x, g)

@@ -110,9 +110,14 @@ def _swap(matrix, partners, count, restores):
 
 
 class Kernel(kernel.Kernel):
+    @functools.cached_property
+    def forms(self):
+        """For each count of rows, the widths and dtypes that a compiled kernel would know."""
+        return {}
+
     def integers(self, rows, arguments):
         integers, matrices = super().integers(rows, arguments)
-        self.forms = [(x.shape[1], x.dtype) for x in matrices]
+        self.forms[rows] = [(x.shape[1], x.dtype) for x in matrices]
         return integers, matrices
 
     @property
@@ -128,7 +133,7 @@ class Kernel(kernel.Kernel):
         self.rows, rest = integers[2], iter(integers[3:])
         self.given = {
             name: _at(next(rest), next(rest), next(rest), *form)
-            for name, form in zip(self.buffers, self.forms, strict=True)
+            for name, form in zip(self.buffers, self.forms[self.rows], strict=True)
         }
         for number, bits in zip(self.numbers, rest, strict=True):
             real = number.dtype == "f32"

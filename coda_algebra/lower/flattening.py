@@ -239,7 +239,9 @@ def _chain(a: Node, b: Node) -> Node | None:
     if a.op == b.op == "product" and a.attrs[1] == b.attrs[1] and a.shape == b.shape:
         if not set(a.attrs[0]).isdisjoint(b.attrs[0]):  # it would be multiplied twice
             return None
-        return Node("product", (), (a.attrs[0] + b.attrs[0], *a.attrs[1:]), a.shape, a.dtype)
+        # The deepest goes first, since a stagger and a relay take their stages from that one.
+        pairs = sorted(a.attrs[0] + b.attrs[0], key=lambda x: -x[0].columns * (not x[0].transposed))
+        return Node("product", (), (tuple(pairs), *a.attrs[1:]), a.shape, a.dtype)
     for total, term in ((a, b), (b, a)):
         if total.op == "add" and term.op == "product":
             for product, rest in (total.inputs, total.inputs[::-1]):

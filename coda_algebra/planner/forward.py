@@ -11,7 +11,7 @@ from coda_algebra.ir.steps import is_row_statistic, viewed
 from coda_algebra.planner.dependence import AT_ONCE, Levels, since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.heads import find_heads, widens
-from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first
+from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first, unscaled
 from coda_algebra.planner.schedule import IndexCheck
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
@@ -19,7 +19,7 @@ from coda_algebra.rules.matching import is_row_vector, width
 
 def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
-    program = program.exhaust(lambda _: broadcasts_last).exhaust(slices_first)
+    program = program.exhaust(lambda _: broadcasts_last).exhaust(chains).exhaust(slices_first)
     program = program.exhaust(_earlier_reductions)
     program = program.exhaust(_delayed_scales).exhaust(slices_first)
     return program.exhaust(_rows_first).exhaust(chains)
@@ -145,7 +145,7 @@ def _delayed_scales(program: Derivation) -> Rewriter:
         return _is_scale(r, x) and _is_scale(r, y)
 
     def delayable(r: Node, x: Node, w: Node) -> bool:
-        bottleneck = x.op == "matmul" and widens(x @ w)  # as in a low-rank adapter
+        bottleneck = unscaled(x).op == "matmul" and widens(x @ w)  # as in a low-rank adapter
         return not levels[x].late and (levels[r] >= levels[x] or bottleneck)
 
     def deferrable(x: Node, w: Node, **parts: Node) -> bool:

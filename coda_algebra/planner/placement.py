@@ -141,11 +141,11 @@ class Placement:
         return others[0]
 
     def _ready(self, waiting: Sequence[Node]) -> list[list[Node]]:
-        """The accumulators whose operands are stored, in groups that share the left one."""
+        """The accumulators whose operands are stored, in groups that share the left ones."""
         groups: dict[object, list[Node]] = {}
         for node in waiting:
             if all(map(self._is_stored, self.operands(node))):
-                shared = node.inputs[0] if node.op == "matmul" else node
+                shared = tuple(product.inputs[0] for product in self.roles.products(node))
                 groups.setdefault((shared, self.roles.operand_dtype(node)), []).append(node)
         # A GEMM that no other follows goes first, so that its operands can be freed early.
         followed = {x for node in waiting for x in self.after[node] if x is not node}

@@ -44,6 +44,11 @@ def slices_first(program: Derivation, *, through_gemms: bool = False) -> Rewrite
     return rewrite
 
 
+def unscaled(node: Node) -> Node:
+    """The node without a constant factor."""
+    return node.inputs[0] if node.op == "mul" and node.inputs[1].op == "const" else node
+
+
 def chains(program: Derivation) -> Rewriter:
     """Bring together the products in a sum, so that they become one longer GEMM."""
 
@@ -55,7 +60,7 @@ def chains(program: Derivation) -> Rewriter:
         return user if user and user.op == "add" else None
 
     def product(term: Node) -> Node | None:
-        inner = term.inputs[0] if term.op == "mul" and term.inputs[1].op == "const" else term
+        inner = unscaled(term)
         return inner if inner.op == "matmul" and once(inner) and once(term) else None
 
     def partners(term: Node) -> list[Node]:

@@ -23,6 +23,7 @@ STEPS = {
     "bare_layer_norm": ("gmgg", "rgggg"),
     "parallel": ("gg", "ggggg"),
     "lora": ("ggg", "rggggg"),
+    "stacked_lora": ("rgg", "rgggg"),
     "norm_alone": ("r", "rm"),
     "logsumexp": ("gm", "rgg"),
     "softmax": ("gr", "rgg"),
@@ -98,6 +99,12 @@ def test_a_mean_stays_in_front_of_a_gemm_that_rounds_more_than_the_residual_does
 
     block = Block(function, BLOCKS["layer_norm_linear"].specs)
     assert kinds(planned(block, torch.bfloat16).forward) == "grg"
+
+
+def test_an_adapters_scale_does_not_store_a_gradient_twice():
+    schedule = planned(BLOCKS["stacked_lora"], torch.bfloat16, **ALIGNED)
+    widths = [x.shape[1] for x in schedule.backward.steps[0].outputs]
+    assert [width for width in widths if width > 1] == [2 * ALIGNED["F"]]
 
 
 def test_float16_delays_no_scale():

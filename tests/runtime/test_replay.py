@@ -1,5 +1,6 @@
 """A replayed pass gives the very bits that its generated function gives."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from blocks import ALIGNED, BLOCKS
 from models.parity import results
 
 import coda_algebra as ca
+from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
 from coda_algebra.runtime import recording, replay
 
 SIZES = ALIGNED | {"H": 128, "F": 192, "Q": 128, "M": 48, "S": 32}
@@ -86,6 +88,15 @@ def test_a_new_layout_is_recorded_once_it_has_come_up_three_times(plays):
         fast(x.detach().requires_grad_(), *rest)
         counts.append(plays.call_count)
     assert counts == [1, 1, 1, 2]
+
+
+def test_a_full_gemm_starts_early_only_after_a_kernel_that_holds_it_back():
+    def launch(rows):
+        return recording.Launch(SimpleNamespace(has_runs=lambda rows: rows > 1000), [0, 0, rows])
+
+    small, full, product = launch(8), launch(4096), recording.Product(None, None, None)
+    flags = replay._overlaps([full, full, full, small, product, full, small, full])
+    assert flags == [HOLDS_BACK, HOLDS_BACK | FOLLOWS, FOLLOWS, 0, 0, 0, HOLDS_BACK, FOLLOWS]
 
 
 def test_a_pass_that_needs_much_memory_frees_it_as_it_goes(monkeypatch, plays):
