@@ -211,7 +211,7 @@ def _with_relay(body: Body, tiling: GemmTiling) -> GemmTiling:
     relayed, (tiles, stages) = dataclasses.replace(tiling, relay=True), _loads(body, tiling)[-1]
     tiles = tiles if isinstance(body.rows, int) else PAIRS // 2 + 1
     saved = (waves(tiles, tiling, stages) - waves(tiles, relayed, stages)) * stages
-    return relayed if saved > tiling.handover else tiling
+    return relayed if saved > 2 * tiling.handover else tiling
 
 
 def _busy(body: Body, tiling: GemmTiling) -> float:

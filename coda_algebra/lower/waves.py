@@ -28,5 +28,6 @@ def waves(tiles: int, tiling: GemmTiling, stages: int) -> float:
     if not tiling.pingpong and 2 * busy <= PAIRS:
         last, busy, handover = 0.5 + 24 / tiling.columns, 2 * busy, 2 * handover
     if tiling.relay and busy < PAIRS:
-        last *= 1 - max(0, leading_stages(stages, busy, PAIRS - busy, handover) - handover) / stages
+        lead = leading_stages(stages, busy, PAIRS - busy, handover)
+        last *= 1 - max(0, lead - 2 * handover) / stages
     return whole + last

@@ -245,8 +245,8 @@ class GemmTiling:
 
     @property
     def handover(self) -> int:
-        """The stages that a relay loses to pass on a tile's sums. Half a tile loses twice these."""
-        return 4 + 768 // self.columns
+        """The time to leave a tile's sums in memory, in stages. Adding them takes twice as long."""
+        return 2 + 512 // self.columns
 
     def width(self, segment: Segment) -> int:
         """Columns of each accumulator in one tile."""

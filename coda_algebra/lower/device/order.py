@@ -110,9 +110,9 @@ class Order:
 
     def _lead(self, pairs: Register, first: Register, depth: Register) -> Register:
         tiles, busy = self._last_wave(pairs)
-        handover = choose(busy == tiles, Int32(1), 2) * self.tiling.handover
+        handover = choose(busy == tiles, Int32(1), 2) * self.tiling.handover  # halves are quicker
         lead = lesser(leading_stages(depth, busy, greater(pairs - busy, 1), handover), first - 1)
-        pays = (lead > handover) & (busy > 0) & (busy < pairs) & (pairs <= PAIRS)
+        pays = (lead > 2 * handover) & (busy > 0) & (busy < pairs) & (pairs <= PAIRS)
         return choose(pays, lead, 0)
 
     def work(self, item: Register) -> Work:
