@@ -52,12 +52,11 @@ class Replayed:
 
 
 def _overlaps(work: Sequence[Launch | Product]) -> list[int]:
-    """Only a list of launches shows where a GEMM can start as soon as the GPU is idle."""
-    flags = [0] * len(work)
-    for i, (before, x) in enumerate(itertools.pairwise(work)):
-        if isinstance(before, Launch) and isinstance(x, Launch) and x.kernel.has_runs(x.rows):
-            flags[i], flags[i + 1] = flags[i] | HOLDS_BACK, FOLLOWS
-    return flags
+    """Each launch's flags. A kernel that wants an idle GPU may come after the last one, too."""
+    wants = [isinstance(x, Launch) and x.kernel.wants_idle_gpu(x.rows) for x in work]
+    follows = [False, *(isinstance(x, Launch) for x in work)]
+    holds = [*wants[1:], True]
+    return [FOLLOWS * (x and follows[i]) + HOLDS_BACK * holds[i] for i, x in enumerate(wants)]
 
 
 class Tape:

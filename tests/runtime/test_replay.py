@@ -92,11 +92,14 @@ def test_a_new_layout_is_recorded_once_it_has_come_up_three_times(plays):
 
 def test_a_full_gemm_starts_early_only_after_a_kernel_that_holds_it_back():
     def launch(rows):
-        return recording.Launch(SimpleNamespace(has_runs=lambda rows: rows > 1000), [0, 0, rows])
+        return recording.Launch(
+            SimpleNamespace(wants_idle_gpu=lambda rows: rows > 1000), [0, 0, rows]
+        )
 
     small, full, product = launch(8), launch(4096), recording.Product(None, None, None)
     flags = replay._overlaps([full, full, full, small, product, full, small, full])
-    assert flags == [HOLDS_BACK, HOLDS_BACK | FOLLOWS, FOLLOWS, 0, 0, 0, HOLDS_BACK, FOLLOWS]
+    both = HOLDS_BACK | FOLLOWS
+    assert flags == [HOLDS_BACK, both, FOLLOWS, 0, HOLDS_BACK, 0, HOLDS_BACK, both]
 
 
 def test_a_pass_that_needs_much_memory_frees_it_as_it_goes(monkeypatch, plays):

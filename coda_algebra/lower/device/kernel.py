@@ -200,10 +200,11 @@ class Kernel:
         """Which of the integers is a buffer's address."""
         return 3 + 3 * buffer
 
-    def has_runs(self, rows: int) -> bool:
-        """Whether it is a GEMM that deals its tiles by GPC."""
-        tiling = self.tiling
-        return isinstance(tiling, GemmTiling) and tiling.most_pairs(rows, self.segments) >= IN_RUNS
+    def wants_idle_gpu(self, rows: int) -> bool:
+        """An early start would upset a GEMM's runs, or crowd a row kernel onto few processors."""
+        if isinstance(self.tiling, GemmTiling):
+            return bool(self.tiling.most_pairs(rows, self.segments) >= IN_RUNS)
+        return any(segment.tiles for segment in self.segments)
 
     @functools.cached_property
     def launcher(self) -> Launcher:

@@ -24,9 +24,9 @@ LOWEST = -3.4028234663852886e38  # of float32, and a usual value for a mask
 ITEM_BYTES = {"bool": 1, "u8": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 
 HOLDS_BACK, FOLLOWS = 1, 2
-"""How a launch overlaps its neighbours. A GEMM with runs must start on an idle GPU, or its blocks
-would take GPCs in the order they empty. So it waits for the previous kernel's whole end, unless it
-`FOLLOWS` one that `HOLDS_BACK` the next start until its own blocks have left."""
+"""How a launch overlaps its neighbours. A kernel lets the next one start early, unless it
+`HOLDS_BACK` that start until its own blocks have left. A GEMM with runs would take GPCs in the
+order they empty, so it starts early only if it `FOLLOWS` a kernel that holds it back."""
 
 Reduction = Literal["sum", "max", "sumexp"]
 

@@ -135,7 +135,7 @@ class Order:
             number = choose(is_half, self.last + tile, number)
         width = self.tiling.slab
         last = max(1, round(self.across / width)) - 1  # it takes the tiles that are left over
-        slab = lesser(divide(number, width * self.bands)[0], last)
+        slab = lesser(divide(number, width * greater(self.bands, 1))[0], last)
         own = choose(slab == last, self.across - slab * width, width)
         band, column = divide(number - slab * width * self.bands, own)
         band = choose((slab & 1) == 0, band, self.bands - 1 - band)
