@@ -22,7 +22,8 @@ def write_launch(scope: Scope, kernel: Declaration, name: str) -> None:
         key: scope.matrix(key) if isinstance(key, Matrix) else _buffer(scope, kernel, key)
         for key in kernel.buffers
     }
-    scratch = [empty(str(x[0]), x[1], torch.float32) for x in [kernel.scratch] if x]
+    shape = kernel.scratch
+    scratch = [empty(str(shape[0]), shape[1], torch.float32)] if shape else []
     numbers = [spelling.number(node, scope.size) for node in kernel.numbers]
     numbers += [scope.turn.first_row] * (kernel.chunk is not None)
 

@@ -104,9 +104,9 @@ class Order:
     def _last_wave(self, pairs: Register) -> tuple[Register, Register]:
         """The tiles that are left over after the full waves, and the items that they make."""
         tiles = divide(self.tiles, pairs)[1]
-        return tiles, tiles if self.tiling.pingpong else choose(
-            2 * tiles <= pairs, 2 * tiles, tiles
-        )
+        if self.tiling.pingpong:
+            return tiles, tiles
+        return tiles, choose(2 * tiles <= pairs, 2 * tiles, tiles)
 
     def _lead(self, pairs: Register, first: Register, depth: Register) -> Register:
         tiles, busy = self._last_wave(pairs)
