@@ -46,7 +46,9 @@ def prove_instance(
 
 def _cuts(before: Node, after: Node) -> Iterator[set[Node]]:
     """Sets of values to take as unknowns, from the one that leaves the least to prove."""
-    for least, radius in _ATTEMPTS:
+    # A sum whose terms are put in another order can only be cut between its terms.
+    terms = min(map(_count_terms, (before, after)))
+    for least, radius in ((least, max(radius, terms)) for least, radius in _ATTEMPTS):
         left, right = _nearby(before, radius), _nearby(after, radius)
         edge = {x for side in (left, right) for x, distance in side.items() if distance == radius}
         shared = {x for x in left.keys() & right.keys() if min(left[x], right[x]) >= least}
@@ -56,6 +58,10 @@ def _cuts(before: Node, after: Node) -> Iterator[set[Node]]:
         yield cuts | shifts
         if least == 0:
             yield _independent(cuts, before, after)
+
+
+def _count_terms(node: Node) -> int:
+    return len(ir.topological([node], stop=ir.Where(lambda x: x.op != "add"))) // 2 + 1
 
 
 def _independent(cuts: set[Node], before: Node, after: Node) -> set[Node]:

@@ -12,7 +12,7 @@ from planner.harness import kinds, planned, results, runner
 from coda_algebra import ir
 from coda_algebra.planner import Loop, unrolled
 from coda_algebra.report import Plan
-from coda_algebra.rules import Rewrite
+from coda_algebra.rules import Rewrite, instances
 from coda_algebra.rules.row_scale import ROW_SCALE
 
 SMALL = dict(H=8, F=12, D=4, V=11)
@@ -170,3 +170,18 @@ def test_eight_layers_in_one_region():
     schedule = planned(block, torch.bfloat16, H=4096, F=11008)
     assert kinds(schedule.forward) == "r" + "g" * 16
     assert verdict_of(schedule)
+
+
+def test_the_long_sum_of_a_shared_weights_gradients_is_cut_between_its_terms(monkeypatch):
+    def function(x, w):
+        for _ in range(16):
+            x = x + F.silu(F.linear(x, w)) @ w
+        return x
+
+    def decided(*sides, decide=instances._decided):
+        verdict = decide(*sides)
+        assert verdict, "a failed attempt takes the prover's whole time limit"
+        return verdict
+
+    monkeypatch.setattr(instances, "_decided", decided)
+    assert verdict_of(planned(Block(function, dict(x="M H", w="H H; weight")), torch.bfloat16))
