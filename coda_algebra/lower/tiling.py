@@ -24,11 +24,12 @@ from coda_algebra.lower.device.operands import (
     RowTiling,
     Staging,
     Tiling,
+    bands,
 )
 from coda_algebra.lower.flat import Refused, is_elementwise_flat, tall, width
 from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
-from coda_algebra.lower.waves import IDLE_COST, bands, waves
+from coda_algebra.lower.waves import IDLE_COST, waves
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _CUBLAS_RATE = 1.06  # at the shapes where our tiles leave a part of the GPU idle

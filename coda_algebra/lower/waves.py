@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from coda_algebra.lower.device.operands import BAND, PAIRS, GemmTiling, leading_stages
+from coda_algebra.lower.device.operands import BAND, PAIRS, GemmTiling, bands, leading_stages
 
 IDLE_COST = 0.7  # time grows with this power of the cycles, as an idle GPU clocks higher
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
-
-
-def bands(rows: int) -> int:
-    return -(-rows // BAND)
 
 
 def filled(rows: int, columns: int) -> float:
     """The share of the GPU that whole tiles of a result of this size can keep busy."""
     counts = {tile: bands(rows) * -(-columns // tile) for tile in _GOOD_TILES}
     least = min(tile * -(-count // PAIRS) for tile, count in counts.items())
-    return rows * columns / (BAND * PAIRS * least)
+    return float(rows * columns / (BAND * PAIRS * least))
 
 
 def waves(tiles: int, tiling: GemmTiling, stages: int) -> float:

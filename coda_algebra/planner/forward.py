@@ -49,8 +49,10 @@ def _earlier_reductions(program: Derivation) -> Rewriter:
 
     def splits(x: Node, t: Node) -> bool:
         """A masked row is huge throughout, and only its maximum can cancel that."""
+        if not waits(x, t):
+            return False
         is_maximum = any(node.op == "max" for node in since_last_gemms(t))
-        return waits(x, t) and not (is_maximum and _may_be_masked(x, levels))
+        return not (is_maximum and _may_be_masked(x, levels))
 
     def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
         if rebuilt.op == "gather":

@@ -85,8 +85,5 @@ def executors(
 
 
 def _run(work: Replayed, symbols: list[Any], tensors: list[Tensor], sizes: Sizes) -> list[Tensor]:
-    numbers = [sizes[symbol] for symbol in symbols]
-    if torch._C._cuda_getDevice() == work.device:
-        return work(tensors, numbers)
-    with torch.cuda.device(work.device):
-        return work(tensors, numbers)
+    with torch.cuda._DeviceGuard(work.device):
+        return work(tensors, [sizes[symbol] for symbol in symbols])

@@ -33,7 +33,8 @@ class Replayed:
 
     def __call__(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         layout = (*sizes, *[x.stride() or x.is_cuda for x in tensors])
-        if tape := self.tapes.get(layout) or self._tape(layout, tensors, sizes):
+        tape = self.tapes[layout] if layout in self.tapes else self._tape(layout, tensors, sizes)
+        if tape is not None:
             addresses = [*map(Tensor.data_ptr, tensors)]
             if not functools.reduce(operator.or_, addresses) & 15:
                 return tape.play(tensors, addresses)
@@ -45,7 +46,7 @@ class Replayed:
         if len(self.calls) > _MOST_LAYOUTS:
             self.calls, self.tapes = {}, {}
         self.calls[layout] = calls = self.calls.get(layout, 0) + 1
-        if layout not in self.tapes and (is_first or calls > _CALLS_BEFORE_RECORDING):
+        if is_first or calls > _CALLS_BEFORE_RECORDING:
             recording = record(self.function, self.call, tensors, sizes)
             self.tapes[layout] = recording and Tape(recording, self.device)
         return self.tapes.get(layout)

@@ -42,9 +42,9 @@ def test_the_pairs_take_each_part_of_the_result_once(monkeypatch):
         "divide": lambda a, b: divmod(a % 2**32, b),
         "lesser": min,
         "greater": max,
+        "choose": lambda c, a, b: a if c else b,
         "Int32": int,
     }
-    plain["choose"] = lambda c, a, b: a if c else b
     for name, value in plain.items():
         monkeypatch.setattr(order, name, value)
     relays = 0
@@ -62,6 +62,7 @@ def test_the_pairs_take_each_part_of_the_result_once(monkeypatch):
             for item in range(own.first, own.stop, own.step):
                 work = order.Work.unpacked(tiling, *own.work(item).packed())
                 assert not work.half or item >= own.last  # halves come last
+                assert not work.half or own.work(item + own.step).half  # and no tile follows one
                 for r in (0,) if work.half else (0, 64):
                     taken[work.row + r, work.column].append(work)
         wanted = itertools.product(range(0, -(-rows // BAND) * BAND, 64), range(across))

@@ -259,7 +259,11 @@ class GemmTiling:
     def most_pairs(self, rows: Any, segments: Sequence[Segment]) -> Any:
         """How many it can keep busy, with halves of tiles and with a relay."""
         shares = 1 if self.pingpong else 4 if self.relay else 2
-        return (rows + BAND - 1) // BAND * shares * sum(map(self.parts, segments))
+        return bands(rows) * shares * sum(map(self.parts, segments))
+
+
+def bands(rows: Any) -> Any:
+    return (rows + BAND - 1) // BAND
 
 
 def leading_stages(depth: Any, busy: Any, idle: Any, handover: Any) -> Any:
