@@ -194,6 +194,9 @@ class Kernel(kernel.Kernel):
             buffer = buffer.sum(0, keepdim=True)
         if getattr(x, "cyclic", False):
             buffer = buffer[torch.arange(self.rows) % len(buffer)]
+        if getattr(x, "scattered", False):
+            order = self.given[self.chunk.order][self.given[operands.FIRST_ROW.buffer] :]
+            buffer = buffer[order[: self.rows, 0]]
         buffer = (self._refined(x) if getattr(x, "low", "") else buffer)[:, x.column :]
         if isinstance(x, Rows | Scalar) or x.width == 1:
             return _chunk(buffer, 0, 1)
@@ -248,9 +251,5 @@ def imported(source):
 
 def executors(schedule):
     """Stands in for `runtime.gpu.executors`."""
-
-    def run(work, tensors, sizes):
-        return work(tensors, [sizes[x] for x in lowering.symbols(schedule)])
-
     entries = gpu.entries(imported(lowering.source([schedule])))
-    return [functools.partial(run, Replayed(*entry, -1)) for entry in entries]
+    return [Replayed(*entry, -1).run for entry in entries]

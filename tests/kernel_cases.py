@@ -6,6 +6,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir.steps import Guard, Loop, Pass, Step, unrolled
+from coda_algebra.lower import module as lowering
 
 M, S, B = map(ir.symbol, "MSB")
 BF16, F32 = torch.bfloat16, torch.float32
@@ -241,19 +242,21 @@ def draw(planned, tokens, device):
             else x
         )
         tensors.append(x.to(node.dtype))
-    return tensors, sizes
+    return tensors, [sizes[x] for x in lowering.symbols(planned)]
 
 
 def check(planned, run, tokens, device):
     """Every row of every output is within bfloat16's rounding of the float64 result."""
-    tensors, sizes = draw(planned, tokens, device)
+    tensors, numbers = draw(planned, tokens, device)
+    sizes = dict(zip(lowering.symbols(planned), numbers, strict=True))
     values = dict(zip(planned.forward.inputs, tensors, strict=True))
     for step in unrolled(planned.forward.steps):  # later steps read what was stored, rounded
         stored = [x for x in step.outputs if x.dtype == BF16 and x not in planned.forward.outputs]
         exact = ir.evaluate(stored, values, sizes, dtype=torch.float64)
         values |= {node: x.to(BF16) for node, x in zip(stored, exact, strict=True)}
     wanted = ir.evaluate(planned.forward.outputs, values, sizes, dtype=torch.float64)
-    for node, got, want in zip(planned.forward.outputs, run(tensors, sizes), wanted, strict=True):
+    found = run(tensors, numbers)
+    for node, got, want in zip(planned.forward.outputs, found, wanted, strict=True):
         assert (got.shape, got.dtype) == (want.shape, node.dtype)
         if node.dtype == torch.bool:
             assert (got != want).double().mean() < 1e-3

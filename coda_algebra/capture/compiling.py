@@ -45,14 +45,14 @@ def _compile_graph(module: fx.GraphModule, options: Options) -> Callable[..., An
         warnings.warn(message, CaptureWarning, stacklevel=1)
         return module.forward
 
-    @functools.cache
-    def prepare() -> None:
-        """Runs in the first call and not here, where Dynamo would wrap its errors."""
-        with without_garbage_collection():
-            fused.prepare()
+    is_prepared = False
 
     def run(*inputs: Any) -> Any:
-        prepare()
+        nonlocal is_prepared
+        if not is_prepared:  # in the first call and not above, where Dynamo would wrap its errors
+            with without_garbage_collection():
+                fused.prepare()
+            is_prepared = True
         return forward(*inputs)
 
     return run

@@ -63,6 +63,7 @@ def _settings() -> Any:
         optimize_ddp=False,  # regions release gradients layer by layer without cuts inside one
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # else its layers would run untraced
         recompile_limit=max(64, config.recompile_limit),  # modes x masks x (1 token or many)
+        record_runtime_overhead=False,  # a mark for the profiler, which each call would pay for
         ignore_logging_functions=_WithNotices(config.ignore_logging_functions),
     )
 

@@ -23,6 +23,8 @@ from coda_algebra.capture.zero_gradients import Run, with_zero_gradients
 from coda_algebra.planner import Region, plan_region
 from coda_algebra.runtime.function import bind
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
 
 def tolerate_any_strides(node: fx.Node, program: Program) -> None:
     """Attention's result takes its layout from operands whose layout the regions chose."""
@@ -34,7 +36,7 @@ def tolerate_any_strides(node: fx.Node, program: Program) -> None:
 
 def _runner(traced: Traced) -> Run:
     """Return a function of the hidden sizes and the inputs."""
-    symbols = tuple(traced.sizes)
+    symbols, frozen = tuple(traced.sizes), (False,) * len(traced.region.requires_grad)
 
     @functools.cache
     def bound(requires_grad: tuple[bool, ...]) -> Run:
@@ -44,8 +46,7 @@ def _runner(traced: Traced) -> Run:
 
     def fused_region(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, ...]:
         # The tensors themselves say what needs a gradient, not the trace's forecast of them.
-        recording = torch.is_grad_enabled()
-        run = bound(tuple([recording and x.requires_grad for x in inputs]))
+        run = bound(tuple(map(_REQUIRES_GRAD, inputs)) if torch.is_grad_enabled() else frozen)
         return run(*inputs, sizes=dict(zip(symbols, sizes, strict=True)) if sizes else None)
 
     return fused_region

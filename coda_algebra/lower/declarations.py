@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import GUARD_MARGIN, Finish
 from coda_algebra.lower import tiling as tilings
@@ -21,6 +22,8 @@ from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Body, Group, Partials, Sink, Target
 
 _SCRATCH = "scratch"
+ORDER = Matrix(ir.input("order", (1, 1), torch.int64), 1, 1)
+"""Which row a loop takes when."""
 
 
 def _unwritten(*operands: Any) -> None:
@@ -33,6 +36,7 @@ class InLoop(NamedTuple):
     rows: int
     sums: Container[Node]  # outputs that are added up over the chunks
     live: Matrix | None  # the count of live rows, if the loop has put them first
+    scattered: Container[Node] = ()  # chunks that are read where they lie, through `ORDER`
 
 
 @dataclass
@@ -67,7 +71,8 @@ class Declaration:
         self._leaves = [self._add_segment(group, chunk) for group, chunk in groups]
         live = self.loop and self.body.domain != "columns" and self.loop.live
         wanted = live or any(map(self.adds, self.buffers))
-        self.chunk = op.Chunk(self._buffer(live) if live else "") if wanted else None
+        order = self.buffers.get(ORDER, "")
+        self.chunk = op.Chunk(self._buffer(live) if live else "", order) if wanted else None
 
     @property
     def partials(self) -> dict[Node, Partials]:
@@ -87,13 +92,20 @@ class Declaration:
         summed = isinstance(key, Target) and self.loop and key.node in self.loop.sums
         return bool(summed and key.how == "tile" and key.node.dtype == torch.float32)  # type: ignore[union-attr]
 
+    def reads_by_row(self, matrix: Matrix) -> bool:
+        """Whether the kernel could take the matrix's rows from anywhere."""
+        name, plain = self.buffers[matrix], op.Tile | op.Rows
+        uses = (x for s in self.segments for x in s.operands if x.buffer == name)
+        copied = any(isinstance(x, Target) and x.source == matrix for x in self.buffers)
+        return not copied and all(isinstance(x, plain) and not x.cyclic for x in uses)
+
     def overwrites(self, target: Target, matrix: Matrix) -> bool:
         """Whether they can share memory: each chunk is read once, just before it is written."""
         both = (self.buffers[matrix], self.buffers[target])
         layouts = {
             (i, x.dtype, x.width, x.chunk, x.column, x.period) if isinstance(x, op.Tile) else None
             for i, s in enumerate(self.segments)
-            for x in (*s.reads, *s.writes, *s.left, *itertools.chain(*s.right))
+            for x in s.operands
             if x.buffer in both
         }
         runs_twice = any(isinstance(x, op.Guard) for s in self.segments for x in s.writes)
@@ -186,14 +198,18 @@ class Declaration:
             return op.ColumnPartials(name, dtype, **span)
         if held:
             return op.RowPartials(name, held.how, held.parts)  # type: ignore[arg-type]
+        scattered = self.loop is not None and matrix.node in self.loop.scattered
+        if scattered:
+            self._buffer(ORDER)
         if width(node) == 1:
             return (
-                op.Rows(name, dtype, column, matrix.cyclic)
+                op.Rows(name, dtype, column, matrix.cyclic, scattered)
                 if tall(node)
                 else op.Scalar(name, dtype, column)
             )
         if tall(node):
-            return self._tile(name, matrix.node, matrix.cyclic, period=period, **span)
+            span |= {"period": period, "scattered": scattered}
+            return self._tile(name, matrix.node, matrix.cyclic, **span)
         return op.Columns(name, dtype, period=period, **span)
 
     def _write(self, sink: Sink, span: dict[str, Any]) -> op.Write:

@@ -7,6 +7,7 @@ import torch
 from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Loop, viewed
+from coda_algebra.lower.declarations import ORDER
 from coda_algebra.lower.flattening import Matrix, count
 from coda_algebra.lower.scope import Scope, empty
 
@@ -36,9 +37,14 @@ class LiveFirst:
         )
         flags, scratch = scope.matrix(Matrix(loop.live, self.rows, 1)), empty(total, 2, torch.int32)
         scope.code.add(f"_pair_rows({total}, {flags}, {self.partners}, {scratch}, {self.live})")
-        self.order = scope.code.assign(scope.names.fresh("order"), f"{self.partners}[:, 0]")
-        scope.values[LIVE.node] = self.live
+        scope.values |= {LIVE.node: self.live, ORDER.node: self.partners}
         self.swapped: list[Node] = []  # in place, as nothing else reads them
+
+    def whole(self, node: Node) -> str:
+        """The variable of a matrix whose rows the kernels find by themselves."""
+        columns = count(node.shape[1:])
+        text = self.scope.matrix(Matrix(node, self.rows, columns))
+        return self.scope.assign(node, f"aligned({text})" if columns > 1 else text)
 
     def chunk(self, node: Node, part: str) -> str:
         """An expression for a turn's rows. All are moved at once if that costs no memory."""
@@ -50,8 +56,8 @@ class LiveFirst:
             self.swapped.append(node)
             return scope.value(node) + part
         if columns == 1 or node in scope.spent:
-            return scope.assign(node, f"{scope.value(node)}[{self.order}]") + part
-        return f"{scope.assign(node, scope.value(node))}[{self.order}{part}]"
+            return scope.assign(node, f"{scope.value(node)}[{self.partners}[:, 0]]") + part
+        return f"{scope.assign(node, scope.value(node))}[{self.partners}{part}[:, 0]]"
 
     def restore(self) -> None:
         """Put the rows of the loop's results where they belong."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -41,15 +41,21 @@ class Looping:
         # Only generated kernels can skip dead rows, which PyTorch would read, or split a total.
         self.kernels = self._lowered(lower, LIVE) if loop.live else {}
         self.skips = bool(self.kernels) and not self._unfused()
-        self.kernels = self.kernels if self.skips else self._lowered(lower, None)
+        self.scattered = {moved[x] for x in loop.sliced if self.skips and self._can_stay(x)}
+        """The chunks that are never put together, as kernels can find their rows."""
+        if self.scattered or not self.skips:
+            self.kernels = self._lowered(lower, LIVE if self.skips else None, self.scattered)
         for total in (x for x in loop.split if moved[x] in self._unfused()):
             del scope.lows[total], scope.lows[moved[total]]
-        self.copies = [moved[x] for x in loop.sliced if self.skips and x.rank == 2]
+        matrices = (moved[x] for x in loop.sliced if x.rank == 2)
+        self.copies = [x for x in matrices if self.skips and x not in self.scattered]
         """The chunks that the steps may overwrite."""
 
-    def _lowered(self, lower: Lower, live: Matrix | None) -> dict[Step, Lowered]:
+    def _lowered(
+        self, lower: Lower, live: Matrix | None, scattered: Container[Node] = ()
+    ) -> dict[Step, Lowered]:
         stored, kernels = dict(self.scope.stored), {}
-        inside = InLoop(self.loop.rows, {self.moved[x] for x in self.loop.summed}, live)
+        inside = InLoop(self.loop.rows, {self.moved[x] for x in self.loop.summed}, live, scattered)
         for step in self.steps:
             kernels[step] = lower(step, stored, inside)
             stored |= forms(step, kernels[step])
@@ -58,6 +64,17 @@ class Looping:
     def _unfused(self) -> list[Node]:
         steps = (step for step, x in self.kernels.items() if not isinstance(x, Declaration))
         return [node for step in steps for node in step.outputs]
+
+    def _can_stay(self, node: Node) -> bool:
+        """Whether kernels can find its rows. A spent matrix is swapped, and makes room then."""
+        chunk, is_wide = self.moved[node], count(node.shape[1:]) > 1
+        kernels = (x for x in self.kernels.values() if isinstance(x, Declaration))
+        return not (is_wide and node in self.scope.spent) and all(
+            x.node is chunk and kernel.reads_by_row(x)
+            for kernel in kernels
+            for x in kernel.buffers
+            if isinstance(x, Matrix) and viewed(x.node) is chunk
+        )
 
     @contextmanager
     def turns(self) -> Iterator[None]:
@@ -68,6 +85,9 @@ class Looping:
         part = f"[{turn.first_row} : {turn.first_row} + {rows}]"
         moving = LiveFirst(scope, loop) if self.skips else None
         for x in loop.sliced:
+            if moving and self.moved[x] in self.scattered:
+                scope.matrices[self.moved[x]] = moving.whole(x), (ROWS, count(x.shape[1:]))
+                continue
             chunk = moving.chunk(x, part) if moving else scope.assign(x, scope.value(x)) + part
             turn.chunks[self.moved[x]] = chunk
         for node in loop.stacked:
@@ -109,14 +129,17 @@ class Looping:
         return name
 
     def _replaces(self, result: Node, chunk: Node) -> bool:
-        """Whether the chunk's last reader can write the result over it."""
+        """Whether the result can be written over the chunk, by its last reader or after that."""
         *_, last = (step for step in self.steps if chunk in map(viewed, step.inputs))
+        if (chunk.shape, chunk.dtype) != (result.shape, result.dtype):
+            return False
+        if any(result in step.outputs for step in self.steps[self.steps.index(last) + 1 :]):
+            return True
         kernel = self.kernels[last]
         assert isinstance(kernel, Declaration)
         reads = [x for x in kernel.buffers if isinstance(x, Matrix) and viewed(x.node) is chunk]
         writes = [x for x in kernel.buffers if isinstance(x, Target) and x.node is result]
-        alike = (chunk.shape, chunk.dtype) == (result.shape, result.dtype)
-        return alike and len(reads) == len(writes) == 1 and kernel.overwrites(writes[0], reads[0])
+        return len(reads) == len(writes) == 1 and kernel.overwrites(writes[0], reads[0])
 
     def _start_total(self, node: Node) -> None:
         scope = self.scope

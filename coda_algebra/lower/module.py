@@ -23,7 +23,7 @@ from coda_algebra.lower.scope import Scope
 from coda_algebra.lower.segments import Target
 
 _IMPORTS = {
-    "kernel": ["Kernel", "dense", "donated", "padded", "merged", "product", "spare"],
+    "kernel": ["Kernel", "aligned", "dense", "donated", "padded", "merged", "product", "spare"],
     "operands": [
         "Cell", "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling",
         "Guard", "Index", "Number", "Pairing", "RowPartials", "RowTiling", "Rows", "Scalar",

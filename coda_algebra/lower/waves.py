@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
-from coda_algebra.lower.device.operands import BAND, PAIRS, GemmTiling, bands, leading_stages
+from coda_algebra.lower.device.operands import (
+    BAND,
+    DEPTH,
+    PAIRS,
+    RUN,
+    GemmTiling,
+    Staging,
+    bands,
+    leading_stages,
+)
 
 IDLE_COST = 0.7  # time grows with this power of the cycles, as an idle GPU clocks higher
 _GOOD_TILES = (128, 192, 256)  # narrower ones move too many bytes for each multiply
+_RELAYED = GemmTiling("bf16", 128, 256, False, 4, RUN, Staging(0, 0, 0), relay=True)
 
 
 def filled(rows: int, columns: int) -> float:
@@ -13,6 +23,13 @@ def filled(rows: int, columns: int) -> float:
     counts = {tile: bands(rows) * -(-columns // tile) for tile in _GOOD_TILES}
     least = min(tile * -(-count // PAIRS) for tile, count in counts.items())
     return float(rows * columns / (BAND * PAIRS * least))
+
+
+def filled_with_relay(rows: int, columns: int, depth: int) -> float:
+    """Like `filled`, for a product that may also be cut along its depth."""
+    tiles = bands(rows) * -(-columns // _RELAYED.columns)
+    time = waves(tiles, _RELAYED, -(-depth // DEPTH)) * _RELAYED.columns
+    return max(filled(rows, columns), rows * columns / (BAND * PAIRS * time))
 
 
 def waves(tiles: int, tiling: GemmTiling, stages: int) -> float:

@@ -13,7 +13,8 @@ from coda_algebra.ir import Node, Size, Sizes
 from coda_algebra.ir.build import make
 from coda_algebra.ir.steps import VIEWS, Loop, Step, is_column_statistic, is_over_rows, viewed
 from coda_algebra.lower.device.operands import BAND
-from coda_algebra.lower.waves import IDLE_COST, filled
+from coda_algebra.lower.waves import IDLE_COST, filled, filled_with_relay
+from coda_algebra.planner.heads import AGAIN
 from coda_algebra.planner.options import Options
 from coda_algebra.planner.roles import in_rows
 
@@ -55,16 +56,20 @@ def _chunk_rows(head: Node, steps: Sequence[Step], sizes: Sizes, budget: int) ->
     depth = head.inputs[0].shape[1]
     # Rounded up, so that nearby token counts share their kernels.
     total = 1 << (ir.size_value(head.shape[0], sizes) - 1).bit_length()
-    quarter = 1 << (max(total // 4, depth, BAND) - 1).bit_length()
-    most = 4 * min(_MOST_ROWS, quarter, budget // (head.shape[1] * itemsize)) // 3
+    quarter = max(total // 4, depth, BAND)
+    most = 11 * min(_MOST_ROWS, quarter, budget // (head.shape[1] * itemsize)) // 8
     if any(is_over_rows(node) for step in steps for node in step.body):
         most = max(most, min(11 * depth // 8, 2 * _MOST_ROWS))
+
+    def share(rows: int) -> float:
+        in_order = head.attrs == AGAIN
+        return filled(rows, depth) if in_order else filled_with_relay(rows, depth, head.shape[1])
 
     def time(rows: int) -> float:
         """As so many rows of one product. The next call may bring more rows than the example."""
         whole, last = divmod(max(total, 2 * most), rows)
         chunks = [(whole, rows), (1, last)] if last else [(whole, rows)]
-        return sum(n * (x / filled(x, depth) ** IDLE_COST + _TURN_ROWS) for n, x in chunks)
+        return sum(n * (x / share(x) ** IDLE_COST + _TURN_ROWS) for n, x in chunks)
 
     return min(range(BAND, most + 1, BAND), key=time, default=BAND)
 

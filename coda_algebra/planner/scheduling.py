@@ -146,7 +146,9 @@ def _place(
     wanted = targets.required(placement, phases.nodes, [*results, *extra, *phases.leaving])
     placement.inside |= targets.pieces_of_joins(placement, accumulators, wanted)
     wanted = [target for target in wanted if target not in placement.inside]
-    if not phases.heads:
+    if phases.heads:
+        placement.pinned = targets.rescaled_operands(placement, accumulators)
+    else:
         price = options.memory_price
         placement.pinned = targets.recomputed_operands(placement, accumulators, wanted, price)
         wanted += placement.pinned

@@ -77,7 +77,7 @@ class _Chooser:
             if top is not None and Target(top, None) not in writes:
                 writes.append(Target(top, None))
         self.traffic[index].writes, self.traffic[index].cut = writes, cut.keys()
-        for target in writes:
+        for target in sorted(writes, key=lambda x: x.node not in self.roles.rescaled):
             self._compute(index, target)
 
     def unwritten(self) -> set[tuple[int, Target]]:
@@ -95,6 +95,7 @@ class _Chooser:
         elif node in self.roles.rescaled:  # from what its operand is made of, so as to round once
             parts = (self._recomputed_from(0, x) or [x] for x in node.inputs)
             self._trace(index, [x for part in parts for x in part])
+            self.seen[index].update(node.inputs)
         else:
             self._trace(index, self.roles.operands(node))
 

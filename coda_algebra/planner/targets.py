@@ -100,6 +100,17 @@ def recomputed_operands(
     return pinned
 
 
+def rescaled_operands(placement: Placement, accumulators: Sequence[Node]) -> dict[Target, Node]:
+    """A head's operand times the gradient's row scale, each with its own gradient's product.
+
+    That product's epilogue has the same shape and scale, and is idle for most of its mainloop.
+    """
+    roles = placement.roles
+    hosts = [x for x in accumulators if x.inputs[0] in roles.patched and x not in roles.kept]
+    operands = (x for x in _readers(placement, accumulators) if x.node in roles.rescaled)
+    return {x: host for x in operands for host in hosts if host.shape == x.node.shape}
+
+
 def _readers(placement: Placement, accumulators: Sequence[Node]) -> dict[Target, list[Node]]:
     readers: dict[Target, list[Node]] = {}
     for node in accumulators:

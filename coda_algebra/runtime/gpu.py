@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device.build import build, cache_folder, write_whole
@@ -79,11 +78,15 @@ def executors(
     schedule: lowering.Schedule, device: torch.device, ranks: Mapping[Step, int] | None = None
 ) -> list[Executor]:
     """The schedule's forward, and its backward if it has one."""
-    module, symbols = imported(lowering.source([schedule], ranks)), lowering.symbols(schedule)
+    module = imported(lowering.source([schedule], ranks))
     index = torch.cuda._get_device_index(device, optional=True)
-    return [functools.partial(_run, Replayed(*x, index), symbols) for x in entries(module)]
+    return [functools.partial(_run, Replayed(*x, index)) for x in entries(module)]
 
 
-def _run(work: Replayed, symbols: list[Any], tensors: list[Tensor], sizes: Sizes) -> list[Tensor]:
-    with torch.cuda._DeviceGuard(work.device):
-        return work(tensors, [sizes[symbol] for symbol in symbols])
+def _run(work: Replayed, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    previous = torch.cuda._exchange_device(work.device)
+    try:
+        return work.run(tensors, sizes)
+    finally:
+        if previous != work.device:
+            torch.cuda._maybe_exchange_device(previous)

@@ -36,12 +36,9 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
-    whole: bool
 
     def of(self, memory: Sequence[Tensor]) -> Tensor:
         x = memory[self.tensor]
-        if self.whole:
-            return x
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 
@@ -60,9 +57,9 @@ class Launch(NamedTuple):
 
 
 class Product(NamedTuple):
-    left: View
-    right: View
-    result: View
+    left: int
+    right: int
+    result: int
 
 
 class Recording(NamedTuple):
@@ -96,6 +93,8 @@ class _Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
     def launch(self, kernel: Kernel, rows: int, *arguments: Any) -> None:
+        if kernel.chunk or any(kernel is x for x, _, _ in self.work):
+            raise _Unrecordable  # a loop is there to save memory, and a replay frees none
         integers, matrices = kernel.integers(rows, arguments)
         self.work.append((kernel, integers, matrices))
 
@@ -103,10 +102,10 @@ class _Recorder(TorchDispatchMode):
 def record(
     function: Generated, call: Callable[..., list[Tensor]], tensors: list[Tensor], sizes: list[int]
 ) -> Recording | None:
-    """None unless the pass consists of launches and products alone, and is small."""
+    """None unless the pass consists of launches and products alone, has no loop, and is small."""
     recorder = _Recorder()
     listening = with_kernels(function, lambda _, x: functools.partial(recorder.launch, x))
-    with _disable_current_modes(), torch.inference_mode(False):
+    with _disable_current_modes(), torch.inference_mode(False), torch._C._DisableAutocast():
         inputs = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=place)
             for x, place in ((x, "meta" if x.is_cuda or x.ndim else "cpu") for x in tensors)
@@ -132,27 +131,25 @@ class _Layout:
         self.numbers = {_storage(x): i for i, x in enumerate(inputs)}
         self.offsets: dict[int, int] = {}  # in the shared tensor
         self.shared = 0
+        self.views: dict[View, int] = {}
 
     def recording(self, recorder: _Recorder, results: Sequence[Tensor]) -> Recording | None:
         for x in results:
             self._own(x)
         for x in (x for kernel, _, operands in recorder.work if not kernel for x in operands):
             self._own(x)
-        work = [
-            Launch(kernel, self._with_pointers(integers, operands))
-            if kernel
-            else Product(*map(self._view, operands))
-            for kernel, integers, operands in recorder.work
-        ]
+        pointed = [self._with_pointers(*x[1:]) if x[0] else [] for x in recorder.work]
         if self.shared:
             self.tensors.append(torch.empty(self.shared, dtype=torch.uint8, device="meta"))
         if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
             return None
-        shown = list(map(self._view, results))
-        views = list(dict.fromkeys(view for view in shown if not view.whole))
-        positions = {view: i for i, view in enumerate(views, len(self.tensors))}
+        work = [
+            Launch(kernel, integers) if kernel else Product(*map(self._position, operands))
+            for (kernel, _, operands), integers in zip(recorder.work, pointed, strict=True)
+        ]
+        shown = list(map(self._position, results))
         allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in self.tensors[self.given :]]
-        return Recording(allocations, work, views, [positions.get(x, x.tensor) for x in shown])
+        return Recording(allocations, work, list(self.views), shown)
 
     def _own(self, x: Tensor) -> None:
         """Allocate it in its final shape if it shows all of its storage."""
@@ -162,12 +159,14 @@ class _Layout:
             whole = x.numel() == count and 0 not in x.stride()
             self.tensors.append(x if whole else x.as_strided((count,), (1,), 0))
 
-    def _view(self, x: Tensor) -> View:
+    def _position(self, x: Tensor) -> int:
         number = self.numbers[_storage(x)]
         own, whole = (
             (tuple(y.shape), y.stride(), int(y.storage_offset())) for y in (x, self.tensors[number])
         )
-        return View(number, *own, own == whole)
+        if own == whole:
+            return number
+        return self.views.setdefault(View(number, *own), len(self.tensors) + len(self.views))
 
     def _with_pointers(self, integers: list[int], matrices: Sequence[Tensor]) -> list[Any]:
         found: list[Any] = [*integers]

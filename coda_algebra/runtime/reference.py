@@ -10,6 +10,7 @@ from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -27,24 +28,26 @@ from coda_algebra.ir.steps import (
 
 TILE = 128
 
-Executor = Callable[[list[Tensor], Sizes], list[Tensor]]
-"""Runs a pass. It may empty the list of inputs, to free each of them as early as it can."""
+Executor = Callable[[list[Tensor], list[int]], list[Tensor]]
+"""Runs a pass on its inputs and sizes. It may empty the list of inputs, to free each one early."""
 
 Memory = MutableMapping[Node, Tensor]
 
 
-def executor(pass_: Pass, tile: int = TILE) -> Executor:
+def executor(pass_: Pass, symbols: Sequence[sympy.Symbol], tile: int = TILE) -> Executor:
     """Return a function from the pass's inputs and the size symbols' values to its outputs."""
     # A partial is the only reduction that a pass can take as an input: see `Step`.
     partials = {x for step in unrolled(pass_.steps) for x in step.partials}
     partials |= {x for x in pass_.inputs if x.op in ("sum", "max")}
     run_steps = _sequence(pass_.steps, pass_.inputs, pass_.outputs, partials, tile)
 
-    def run(tensors: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
+    def run(tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         memory = dict(zip(pass_.inputs, tensors, strict=True))
+        sizes = dict(zip(symbols, numbers, strict=True))
         device = max((x.device for x in tensors), key=lambda d: d.type != "cpu", default=None)
-        run_steps(memory, _Context(sizes, device))
-        return [read(node, memory, sizes) for node in pass_.outputs]
+        with torch._C._DisableAutocast():
+            run_steps(memory, _Context(sizes, device))
+            return [read(node, memory, sizes) for node in pass_.outputs]
 
     return run
 

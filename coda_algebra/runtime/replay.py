@@ -31,17 +31,21 @@ class Replayed:
         self.calls: dict[Any, int] = {}
         self.tapes: dict[Any, Tape | None] = {}
 
-    def __call__(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        layout = (*sizes, *[x.stride() or x.is_cuda for x in tensors])
-        tape = self.tapes[layout] if layout in self.tapes else self._tape(layout, tensors, sizes)
-        if tape is not None:
+    def run(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        layout = (*sizes, *map(Tensor.stride, tensors))
+        if () in layout:  # a number may be on the CPU
+            layout += tuple([x.is_cuda for x in tensors if not x.ndim])
+        if tape := self.tapes.get(layout) or self._tape(layout, tensors, sizes):
             addresses = [*map(Tensor.data_ptr, tensors)]
             if not functools.reduce(operator.or_, addresses) & 15:
                 return tape.play(tensors, addresses)
-        return self.call(self.function, tensors, sizes)
+        with torch._C._DisableAutocast():
+            return self.call(self.function, tensors, sizes)
 
     def _tape(self, layout: Any, tensors: list[Tensor], sizes: list[int]) -> Tape | None:
         """The first layout is usually the only one. Later ones must come up a few times."""
+        if layout in self.tapes:
+            return None
         is_first = not self.calls
         if len(self.calls) > _MOST_LAYOUTS:
             self.calls, self.tapes = {}, {}
@@ -84,15 +88,14 @@ class Tape:
         allocations, _, views, results = self.recording
         new, cells = [*itertools.starmap(self.empty, allocations)], self.cells
         memory, addresses = tensors + new, [*addresses, *map(Tensor.data_ptr, new)]
+        memory += [view.of(memory) for view in views]
         stream = torch._C._cuda_getCurrentRawStream(self.device) if self.device >= 0 else 0
         with cells.lock:
             cells.fill(stream, *[addresses[tensor] + byte for tensor, byte in self.pointers])
             for work in self.work:
                 if isinstance(work, Product):
-                    left, right, result = (view.of(memory) for view in work)
-                    torch.mm(left, right, out=result)
+                    torch.mm(memory[work.left], memory[work.right], out=memory[work.result])
                 elif work():
                     raise cells.failure()
         counts["launches"] += self.launches
-        memory += [view.of(memory) for view in views]
-        return [memory[i] for i in results]
+        return [*map(memory.__getitem__, results)]

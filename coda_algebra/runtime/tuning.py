@@ -19,7 +19,6 @@ import click
 import torch
 from torch import Tensor
 
-from coda_algebra.ir import Sizes
 from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device.build import cache_folder, toolchain, write_whole
@@ -53,18 +52,21 @@ def tuning(tilings: int = 8) -> Iterator[None]:
 
 
 def fastest(
-    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes, device: torch.device, count: int
+    schedule: Schedule,
+    tensors: Sequence[Tensor],
+    sizes: list[int],
+    device: torch.device,
+    count: int,
 ) -> dict[Step, int]:
     """For each GEMM, the place of its fastest tiling in the cost model's list."""
     steps = {x.name: x.step for x in lowering.declared(schedule) if x.tilings > 1}
     if not steps:
         return {}
-    numbers = [sizes[symbol] for symbol in lowering.symbols(schedule)]
     card = torch.cuda.get_device_name(device)
-    key = repr((_sources(schedule, count), numbers, card, toolchain()))
+    key = repr((_sources(schedule, count), sizes, card, toolchain()))
     path = cache_folder() / f"tuned_{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     if not path.exists():
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), torch._C._DisableAutocast():
             times = _measure(schedule, tensors, sizes, count)
             best = {name: _best(times[name]) for name in steps}
             pays = _pays(schedule, tensors, sizes, {steps[name]: best[name] for name in steps})
@@ -88,7 +90,7 @@ def _best(times: dict[int, float]) -> int:
 
 
 def _pays(
-    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes, ranks: dict[Step, int]
+    schedule: Schedule, tensors: Sequence[Tensor], sizes: list[int], ranks: dict[Step, int]
 ) -> bool:
     """Whole steps have the last word: a kernel that draws more power slows the ones after it."""
     modules = {
@@ -103,7 +105,7 @@ def _pays(
 
 
 def _measure(
-    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes, count: int
+    schedule: Schedule, tensors: Sequence[Tensor], sizes: list[int], count: int
 ) -> dict[str, dict[int, float]]:
     """The milliseconds of each GEMM at each of its first tilings that gives right numbers."""
     kernels = [x for x in lowering.declared(schedule) if x.tilings > 1]
@@ -131,22 +133,21 @@ def _measure(
 
 
 def _runner(
-    schedule: Schedule, tensors: Sequence[Tensor], sizes: Sizes
+    schedule: Schedule, tensors: Sequence[Tensor], sizes: list[int]
 ) -> Callable[..., list[Tensor]]:
     """A function from a module to the region's results, and gradients for fixed cotangents."""
-    numbers = [sizes[symbol] for symbol in lowering.symbols(schedule)]
     count, cotangents = len(schedule.region.graph.outputs), dict[int, Tensor]()
 
     def run(module: ModuleType, stand_in: StandIn = lambda name, kernel: kernel) -> list[Tensor]:
         (forward, call), *rest = gpu.entries(module)
-        given = call(with_kernels(forward, stand_in), list(tensors), numbers)
+        given = call(with_kernels(forward, stand_in), list(tensors), sizes)
         results, given = given[:count], given[count:]
         for i in (i for i in schedule.seeded if i not in cotangents):
             generator = torch.Generator(results[i].device).manual_seed(i)
             cotangents[i] = torch.empty_like(results[i]).normal_(generator=generator)
         for backward, call in rest:
             given += cotangents.values()
-            results += call(with_kernels(backward, stand_in), given, numbers)
+            results += call(with_kernels(backward, stand_in), given, sizes)
         return results
 
     return run

@@ -1,9 +1,15 @@
 """A loop's live rows come to the front and go back, at any length and alignment."""
 
+import re
+
 import emulator
 import pytest
 import torch
+import torch.nn.functional as F
+from blocks import BLOCKS, HEAD, Block, rms_norm, wide
+from models.parity import assert_matches
 
+import coda_algebra as ca
 from coda_algebra.lower.device import build
 from coda_algebra.lower.device.kernel import padded
 from coda_algebra.lower.live_rows import MOVERS
@@ -44,3 +50,30 @@ def test_live_rows_come_first_and_go_back(device, rows):
                 matrix[count:] = torch.nan
                 module._restore_rows(rows, matrix.view(torch.uint8), partners, live)
                 assert torch.equal(matrix, wanted * flags)
+
+
+def weighted(x, g, w, labels, table):
+    """The table's rows reach an epilogue through the order, in float32 and from a column on."""
+    logits = wide(F.linear(rms_norm(x, g), w))
+    return F.cross_entropy(logits * table[:, 4:].sigmoid(), labels)
+
+
+SCATTERED = {
+    "norm": (BLOCKS["head"], 264),
+    "ragged norm": (BLOCKS["head"], 100),
+    "table": (Block(weighted, HEAD | {"table": "M T; frozen"}), 64),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERED)
+def test_kernels_find_the_rows_of_an_input_that_stays(name, device, emulated):
+    block, width = SCATTERED[name]
+    sizes = {"H": width, "V": 1032, "T": 1036, "M": 1100}
+    x, g, w, labels, *rest = block.tensors(torch.bfloat16, device, **sizes)
+    rest, fast = [table.float() for table in rest], ca.compile(block.function)
+    source = ca.plan(block.function, x, g, w, labels, *rest).source()
+    assert re.search(r"Tile\(.*scattered=True", source) and "[partners" not in source
+    for share in (0, 0.01, 0.6):
+        labels = torch.where(torch.rand(len(x), device=device) < share, -100, labels.clamp(min=0))
+        x = x.detach().T.contiguous().T.requires_grad_() if share == 0.01 else x
+        assert_matches(block.function, x, g, w, labels, *rest, fast=fast)

@@ -85,7 +85,8 @@ def test_an_output_may_be_changed_in_place():
 @pytest.mark.parametrize("tile", [7, 144, 1000])
 def test_partials_are_per_tile_and_the_tile_size_makes_no_difference(tile):
     schedule, tensors = planned(PAPER), [x.detach() for x in PAPER.tensors()]
-    values = reference.executor(schedule.forward, tile)(tensors, schedule.region.sizes)
+    sizes = schedule.region.sizes
+    values = reference.executor(schedule.forward, list(sizes), tile)(tensors, [*sizes.values()])
     partials = [y for x, y in zip(schedule.forward.outputs, values, strict=True) if x.op == "sum"]
     assert [y.shape[-1] for y in partials] == [-(-144 // tile)] * 2
     torch.testing.assert_close(values[:4], PAPER.function(*tensors))

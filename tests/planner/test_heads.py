@@ -52,9 +52,9 @@ def test_a_scalar_loss_takes_three_gemms_and_never_holds_all_logits(name):
 
 
 def test_chunks_follow_the_vocabulary():
-    sizes = [dict(M=16384, H=2048, V=32768), dict(M=16384, H=4096, V=128256)]
+    sizes = [dict(M=16384, H=2048, V=32768), *(dict(M=16384, H=h, V=128256) for h in (4096, 2048))]
     loops = [loop_of(planned(HEAD, torch.bfloat16, **x).forward) for x in sizes]
-    assert [loop.rows for loop in loops] == [4096, 5632]
+    assert [loop.rows for loop in loops] == [5632, 5632, 2048]
     assert all(x.dtype == torch.float32 for loop in loops for x in loop.summed)
 
 
@@ -191,3 +191,12 @@ def test_a_mean_rounds_a_bare_heads_gradients_no_more_than_eager():
     block = bare_head()
     gradients = errors(block, planned(block, torch.bfloat16), block.tensors(torch.bfloat16))[1:]
     assert all(ours <= eager for ours, eager in gradients)
+
+
+@pytest.mark.parametrize("label", [300, 301, -1, -100, 2**40])
+def test_the_region_that_a_gpu_checks_labels_with(label, device, emulated):
+    labels = HEAD.tensors(torch.bfloat16, device)[-1]
+    labels[-1] = label
+    ((test, positions, size),) = bind(planned(HEAD, torch.bfloat16)).checks
+    assert (positions, size) == ([3], 301)
+    assert test(labels)[0].item() == (label in (300, -100))

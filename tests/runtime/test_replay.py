@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from blocks import ALIGNED, BLOCKS
+from blocks import ALIGNED, BLOCKS, Block
 from models.parity import results
 
 import coda_algebra as ca
@@ -107,4 +107,13 @@ def test_a_pass_that_needs_much_memory_frees_it_as_it_goes(monkeypatch, plays):
     tensors = PAPER.tensors(torch.bfloat16, **SIZES)
     fast, expected = warmed(PAPER, tensors)
     assert_identical(results(fast, tensors, {}), expected)
+    assert not plays.called
+
+
+@pytest.mark.parametrize("weight", ["V H; weight", "V H; frozen"])
+def test_a_loop_is_not_replayed_since_it_would_hold_all_chunks(weight, plays):
+    block = Block(lambda x, w: (x.tanh() @ w.T).logsumexp(1).sum(), {"x": "M H", "w": weight})
+    tensors = block.tensors(torch.bfloat16, H=64, V=512, M=1024)
+    assert "for start in range" in ca.plan(block.function, *tensors).source()
+    ca.compile(block.function)(*tensors)
     assert not plays.called

@@ -39,10 +39,9 @@ def fastest(monkeypatch, tmp_path):
 
     def run(tokens=32):
         tensors = [x.detach() for x in BLOCK.tensors(torch.bfloat16, **SIZES | {"M": tokens})]
-        sizes = dict.fromkeys(schedule.region.sizes, tokens)
         modules.clear()
         windows.clear()
-        return set(tuning.fastest(schedule, tensors, sizes, -1, 3).values()), len(windows)
+        return set(tuning.fastest(schedule, tensors, [tokens], -1, 3).values()), len(windows)
 
     return run
 

@@ -66,8 +66,8 @@ class Buffer(NamedTuple):
 
 
 def tiles_of(segments: Iterable[Segment]) -> list[Tile]:
-    """The distinct tiles that the segments read or write."""
-    return list(dict.fromkeys(tile for segment in segments for tile in segment.tiles))
+    """The distinct tiles that TMA reads or writes for the segments."""
+    return list(dict.fromkeys(x for segment in segments for x in segment.tiles if not x.scattered))
 
 
 @dataclass
@@ -79,6 +79,7 @@ class Arguments:
     rows: Register
     buffers: dict[str, Buffer]
     numbers: Mapping[str, Register]
+    order: Buffer | None  # see `Chunk`
     descriptors: dict[Tile, Register] = field(default_factory=dict)
 
     @classmethod
@@ -91,12 +92,20 @@ class Arguments:
             x.buffer: Int32(bits).bitcast(cutlass.Float32) if x.dtype == "f32" else bits
             for x, bits in zip(kernel.numbers, rest, strict=True)
         }
-        return cls(Int32(integers[0]), Int32(integers[1]), Int32(integers[2]), buffers, numbers)
+        processors, overlap, rows = map(Int32, integers[:3])
+        order = buffers.get(kernel.chunk and kernel.chunk.order)
+        return cls(processors, overlap, rows, buffers, numbers, order)
 
     @property
     def continues(self) -> Register:
         """In a loop: whether earlier chunks have added to its totals."""
         return self.numbers[FIRST_ROW.buffer] != 0
+
+    def source(self, row: Register) -> Register:
+        """On the device: where a `scattered` read finds one of the chunk's rows."""
+        assert self.order is not None
+        row = lesser(self.numbers[FIRST_ROW.buffer] + row, self.order.rows - 1)
+        return load("global", self.order.address("i64", row, 0), "i64")[0]
 
     def describe(self, segments: Sequence[Segment]) -> list[Any]:
         """On the host: one TMA atom for each tile."""

@@ -19,6 +19,7 @@ from quack.sm90_utils import gemm_w_idx, partition_fragment_ABC
 from coda_algebra.lower.device.arguments import ELEMENTS, Arguments
 from coda_algebra.lower.device.holding import Holder, comes_early
 from coda_algebra.lower.device.operands import (
+    ATTEMPT,
     DEPTH,
     FOLLOWS,
     IN_RUNS,
@@ -113,13 +114,14 @@ class GemmProgram(GemmSm90):
         items = self.tiling.most_pairs(arguments.rows, self.segments)
         pairs = lesser(arguments.processors // PAIR, items)
         atoms = arguments.describe(self.segments)
+        needless = self.declared.guard is not None and arguments.numbers[ATTEMPT.buffer] != 0
         self.kernel(self.tiled_mma, sources, atoms, *layouts, integers).launch(
             grid=(pairs * PAIR, 1, 1),
             block=(self.threads_per_cta, 1, 1),
             cluster=self.cluster_shape_mnk,
             stream=stream,
             min_blocks_per_mp=1,
-            use_pdl=(pairs < IN_RUNS) | ((arguments.overlap & FOLLOWS) != 0),
+            use_pdl=(pairs < IN_RUNS) | ((arguments.overlap & FOLLOWS) != 0) | needless,
         )
 
     @cute.kernel
@@ -264,7 +266,7 @@ class GemmProgram(GemmSm90):
         """A loop's totals, and what the epilogue loads unless it can wait: loading comes first."""
         loaded, chunks = loaded_tiles(segment), self.tiling.width(segment) // segment.chunk
         early = loaded if comes_early(self.tiling.staging, loaded, chunks) else []
-        urgent = [] if self.pingpong else [x for x in loaded if not x.cyclic]
+        urgent = [] if self.pingpong else [x for x in loaded if not (x.cyclic or x.scattered)]
         return [x for x in segment.tiles if (x.adds or x in urgent) and x not in early]
 
     def _prefetcher(

@@ -11,7 +11,6 @@ import struct
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from coda_algebra.lower.device.operands import (
     ATTEMPT,
     FIRST_ROW,
     IN_RUNS,
-    ITEM_BYTES,
     LOWEST,
     STRIP,
     Chunk,
@@ -55,6 +53,18 @@ def dense(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> 
 def padded(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A matrix whose rows start on multiples of 16 bytes, as TMA needs."""
     return dense(rows, columns + -columns % (16 // dtype.itemsize), dtype, device)[:, :columns]
+
+
+def aligned(matrix: Tensor, address_bits: int = 15, boxed: bool = True) -> Tensor:
+    """The matrix, or a copy if its columns lie apart, or its rows do not start as they must."""
+    (height, width), (pitch, step) = matrix.shape, matrix.stride()
+    if (
+        matrix.data_ptr() & address_bits
+        or (boxed and (pitch * matrix.itemsize & 15 or pitch < width))
+        or (step != 1 and width != 1)
+    ):
+        return padded(height, width, matrix.dtype, matrix.device).copy_(matrix)
+    return matrix
 
 
 def donated(saved: Tensor) -> Tensor:
@@ -95,12 +105,11 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _needs(uses: Sequence[Any]) -> tuple[int, int, bool]:
-    """The bits that must be clear in a buffer's address and pitch, and if its rows repeat."""
-    boxed = [x for x in uses if isinstance(x, Tile | Factor)]
-    pitch = max((16 // ITEM_BYTES[getattr(x, "dtype", "bf16")] - 1 for x in boxed), default=0)
-    aligned = boxed or any(isinstance(x, Columns) for x in uses)
-    return 15 if aligned else 0, pitch, any(isinstance(x, Tile) and x.cyclic for x in uses)
+def _needs(uses: Sequence[Any]) -> tuple[int, bool, bool]:
+    """The bits that must be clear in a buffer's address, if it is boxed, and if its rows repeat."""
+    boxed = any(isinstance(x, Tile | Factor) for x in uses)
+    in_pieces = boxed or any(isinstance(x, Columns) for x in uses)
+    return 15 * in_pieces, boxed, any(isinstance(x, Tile) and x.cyclic for x in uses)
 
 
 class _Nameless(ast.NodeTransformer):
@@ -140,7 +149,7 @@ class Kernel:
     ) -> None:
         self.buffers, self.tiling, self.segments = buffers.split(), tiling, segments
         self.chunk, self.unless_one = chunk, unless_one
-        operands = [x for s in segments for x in (*s.reads, *s.writes, *s.left, *chain(*s.right))]
+        operands = [x for segment in segments for x in segment.operands]
         self.numbers = list(dict.fromkeys(x for x in operands if isinstance(x, Number)))
         self.guard = next((x for x in operands if isinstance(x, Guard)), None)
         self.numbers += [FIRST_ROW] * (chunk is not None) + [ATTEMPT] * (self.guard is not None)
@@ -167,8 +176,8 @@ class Kernel:
                 return _Nameless(x).statements
             return x
 
-        live = self.chunk and self.chunk.live and order.index(self.chunk.live)
-        said = [len(self.buffers), self.tiling, self.segments, live, self.unless_one]
+        chunk = self.chunk and [x and order.index(x) for x in dataclasses.astuple(self.chunk)]
+        said = [len(self.buffers), self.tiling, self.segments, chunk, self.unless_one]
         return hashlib.sha256(repr(nameless(said)).encode()).hexdigest()
 
     def __call__(self, rows: int, *arguments: Any) -> None:
@@ -178,17 +187,11 @@ class Kernel:
     def integers(self, rows: int, arguments: Sequence[Any]) -> tuple[list[int], list[Tensor]]:
         """What a launch takes, and the matrices that it points to: copies, where it needs them."""
         integers, matrices = [0, 0, rows], []
-        for matrix, (address_bits, pitch_bits, cyclic) in zip(arguments, self._needs, strict=False):
+        for matrix, (address_bits, boxed, cyclic) in zip(arguments, self._needs, strict=False):
             if cyclic and matrix.shape[0] % STRIP and matrix.shape[0] < rows:
                 matrix = matrix.repeat(STRIP, 1)  # so that no box wraps around
-            (height, width), (pitch, step) = matrix.shape, matrix.stride()
-            if (
-                matrix.data_ptr() & address_bits
-                or (pitch_bits and (pitch & pitch_bits or pitch < width))
-                or (step != 1 and width != 1)
-            ):
-                matrix = padded(height, width, matrix.dtype, matrix.device).copy_(matrix)
-            integers += (matrix.data_ptr(), matrix.stride(0), height)
+            matrix = aligned(matrix, address_bits, boxed)
+            integers += (matrix.data_ptr(), matrix.stride(0), matrix.shape[0])
             matrices.append(matrix)
         for number, value in zip(self.numbers, arguments[len(matrices) :], strict=True):
             real = number.dtype == "f32"

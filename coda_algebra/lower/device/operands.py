@@ -57,6 +57,7 @@ class Tile(Span):
     cyclic: bool = False  # the buffer has fewer rows than the kernel, and they repeat
     adds: bool = False  # in a loop, every chunk after the first adds to what the buffer holds
     low: str = ""  # a buffer with eight more bits of each bfloat16, and one row for 16 of these
+    scattered: bool = False  # see `Chunk`
 
     @property
     def box_bytes(self) -> int:
@@ -86,6 +87,7 @@ class Rows:
     dtype: str
     column: int = 0
     cyclic: bool = False
+    scattered: bool = False  # see `Chunk`
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,10 @@ class Segment:
     after: bool = False  # it reads partials that earlier segments of the kernel wrote
 
     @property
+    def operands(self) -> list[Read | Write | Factor]:
+        return [*self.reads, *self.writes, *self.left, *(x for xs in self.right for x in xs)]
+
+    @property
     def tiles(self) -> list[Tile]:
         return [x for x in (*self.reads, *self.writes) if isinstance(x, Tile)]
 
@@ -193,9 +199,11 @@ class Chunk:
     """A kernel inside a loop: its last argument is the number of the chunk's first row.
 
     `live` names a buffer with one integer. Rows from that number on may be left alone.
+    The buffer of a `scattered` read has all of the loop's rows, and `order` says which comes when.
     """
 
     live: str = ""
+    order: str = ""
 
 
 @dataclass(frozen=True)

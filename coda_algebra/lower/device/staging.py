@@ -32,6 +32,9 @@ _LOAD = (
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     ".L2::cache_hint [$0], [$1, {{$2, $3}}], [$4], $5;"
 )
+_COPY = "cp.async.cg.shared.global [$0], [$1], 16;"
+_EXPECT_COPIES = "cp.async.mbarrier.arrive.shared::cta.b64 [$0];"
+_COPIES_ISSUED = "mbarrier.arrive.shared::cta.b64 _, [$0];"
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives
 _STORE = (
     "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [$1, {$2, $3}], [$0], $4;"
@@ -128,8 +131,12 @@ class Warp:
         row = place.row
         if tile.cyclic:
             row = divide(row, self.arguments.buffers[tile.buffer].rows)[1]
-        column = start if tile.period else place.chunk * tile.chunk + start
-        return [self.arguments.descriptors[tile], Int32(column), Int32(row)]
+        column = self._first_column(tile, start, place)
+        return [self.arguments.descriptors[tile], column, Int32(row)]
+
+    @staticmethod
+    def _first_column(tile: Tile, start: int, place: Place) -> Register:
+        return Int32(start if tile.period else place.chunk * tile.chunk + start)
 
     @staticmethod
     def _policy(evicts: Register) -> Register:
@@ -143,16 +150,39 @@ class Warp:
             tile, start = listed[ahead % len(listed)]
             slot = divide(self.counts[0] + ahead, self.staging.loads)[1]
             target = self.slots + slot * self.staging.slot_bytes
-            if tile.adds:  # TMA gives zeros for rows that do not exist
-                place = place._replace(row=choose(self.arguments.continues, place.row, -STRIP))
-            descriptor, column, row = self._coordinates(tile, start, place)
-            evicts = self.staging.evicts and not (tile.period or tile.cyclic)
-            # L2 fetches whole lines, so the box that ends a line is the last to need it.
-            is_last = evicts and ((column + tile.box) * ITEM_BYTES[tile.dtype] & 127) == 0
             barrier = Int32((self.barriers + slot).toint())
-            operands = descriptor, column, row, barrier, self._policy(is_last)
-            with when(place.exists), cute.arch.elect_one():
-                asm(_LOAD.format(size=STRIP * tile.box_bytes), [], target, *operands)
+            (self._gather if tile.scattered else self._load)(tile, start, place, target, barrier)
+
+    def _load(
+        self, tile: Tile, start: int, place: Place, slot: Register, barrier: Register
+    ) -> None:
+        if tile.adds:  # TMA gives zeros for rows that do not exist
+            place = place._replace(row=choose(self.arguments.continues, place.row, -STRIP))
+        descriptor, column, row = self._coordinates(tile, start, place)
+        evicts = self.staging.evicts and not (tile.period or tile.cyclic)
+        # L2 fetches whole lines, so the box that ends a line is the last to need it.
+        is_last = evicts and ((column + tile.box) * ITEM_BYTES[tile.dtype] & 127) == 0
+        operands = descriptor, column, row, barrier, self._policy(is_last)
+        with when(place.exists), cute.arch.elect_one():
+            asm(_LOAD.format(size=STRIP * tile.box_bytes), [], slot, *operands)
+
+    def _gather(
+        self, tile: Tile, start: int, place: Place, slot: Register, barrier: Register
+    ) -> None:
+        """TMA cannot take rows from anywhere, so two threads share the pieces of each."""
+        buffer, size = self.arguments.buffers[tile.buffer], ITEM_BYTES[tile.dtype]
+        line, side = divide(self.lane, 2)
+        with when(place.exists):
+            row = self.arguments.source(place.row + line)
+            for byte in (side * 16 + first for first in range(0, tile.box_bytes, 32)):
+                column = self._first_column(tile, start, place) + divide(byte, size)[0]
+                with when((byte < tile.box_bytes) & (column < tile.width)):
+                    address = buffer.address(tile.dtype, row, tile.column + column)
+                    asm(_COPY, [], slot + self._swizzled(tile, line, byte), address)
+            asm(_EXPECT_COPIES, [], barrier)
+            cute.arch.sync_warp()
+            with cute.arch.elect_one():
+                asm(_COPIES_ISSUED, [], barrier)
 
     def prime(self, tiles: Sequence[Tile], route: Route) -> None:
         """Fill the load slots with the route's first boxes."""

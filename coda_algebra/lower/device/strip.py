@@ -82,6 +82,7 @@ class Strip:
     def _rows(self, operand: Rows, rows: Sequence[Register]) -> Value:
         buffer = self.buffers[operand.buffer]
         rows = [divide(row, buffer.rows)[1] for row in rows] if operand.cyclic else rows
+        rows = [self.warp.arguments.source(row) for row in rows] if operand.scattered else rows
         addresses = [buffer.address(operand.dtype, row, operand.column) for row in rows]
         return Value([load("global", address, operand.dtype) for address in addresses])
 

@@ -22,6 +22,7 @@ from coda_algebra.lower.device.ptx import (
 from coda_algebra.lower.device.streaming import Program
 
 _PAIRING_WARPS, _SWAPPING_WARPS = 32, 8
+_FLAGS_AT_ONCE = 8  # that a thread loads
 
 
 class PairingProgram(Program):
@@ -34,20 +35,23 @@ class PairingProgram(Program):
         flags, partners, misplaced, count = arguments.buffers.values()
         rows, lane, warp = arguments.rows, cute.arch.lane_idx(), cute.arch.warp_idx()
         share = divide(rows + 32 * _PAIRING_WARPS - 1, 32 * _PAIRING_WARPS)[0] * 32
+        stop = lesser((warp + 1) * share, rows)
         counts = smem.allocate_tensor(Int32, cute.make_layout(_PAIRING_WARPS))
         seen = variables(Int32(0))
 
         def walk(first: Register) -> Iterator[tuple[Register, Register, Register]]:
             """Each row, whether it is live, and how many live ones come before it."""
             seen[0] = first
-            for start in loop(warp * share, lesser((warp + 1) * share, rows), 32):
-                row = start + lane
-                (flag,) = load("global", flags.address("bool", lesser(row, rows - 1), 0), "bool")
-                votes = cute.arch.vote_ballot_sync(flag & (row < rows))
-                with when(row < rows):
-                    earlier = votes & Int32(cute.arch.lanemask_lt())
-                    yield row, flag, seen[0] + cute.arch.popc(earlier)
-                seen[0] += cute.arch.popc(votes)
+            for start in loop(warp * share, stop, 32 * _FLAGS_AT_ONCE):
+                own = [start + 32 * i + lane for i in range(_FLAGS_AT_ONCE)]
+                addresses = (flags.address("bool", lesser(row, rows - 1), 0) for row in own)
+                loaded = [load("global", address, "bool")[0] for address in addresses]
+                for row, flag in zip(own, loaded, strict=True):
+                    votes = cute.arch.vote_ballot_sync(flag & (row < stop))
+                    with when(row < stop):
+                        earlier = votes & Int32(cute.arch.lanemask_lt())
+                        yield row, flag, seen[0] + cute.arch.popc(earlier)
+                    seen[0] += cute.arch.popc(votes)
 
         arguments.follow_previous_kernel()
         for _ in walk(Int32(0)):
@@ -66,8 +70,11 @@ class PairingProgram(Program):
                 if not meeting:
                     store("global", misplaced.address("i32", slot, side), "i32", [row], moves)
                     continue
-                (other,) = load("global", misplaced.address("i32", slot, 1 - side), "i32")
-                store("global", partners.address("i64", row, 0), "i64", [choose(moves, other, row)])
+                own = partners.address("i64", row, 0)
+                store("global", own, "i64", [row])
+                with when(moves):
+                    other = load("global", misplaced.address("i32", slot, 1 - side), "i32")
+                    store("global", own, "i64", other)
             cute.arch.sync_threads()
 
 
