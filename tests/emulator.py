@@ -156,6 +156,8 @@ class Kernel(kernel.Kernel):
                 )
                 for rights in segment.right
             ]
+            rows = len(products[0]) if products else self.rows
+            assert operands.bands(rows) == operands.bands(self.rows) * segment.stack
             chunks = [
                 segment.function(
                     *(_chunk(x, i, segment.chunk) for x in products),
@@ -164,9 +166,7 @@ class Kernel(kernel.Kernel):
                 for i in range(-(-segment.width // segment.chunk))
             ]
             for target, pieces in zip(segment.writes, zip(*chunks, strict=True), strict=True):
-                pieces = [
-                    torch.atleast_2d(torch.as_tensor(x)).expand(self.rows, -1) for x in pieces
-                ]
+                pieces = [torch.atleast_2d(torch.as_tensor(x)).expand(rows, -1) for x in pieces]
                 self._write(segment, target, pieces)
         kernel.counts["emulated"] += 1
 

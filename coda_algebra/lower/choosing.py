@@ -10,7 +10,7 @@ from coda_algebra.lower.declarations import Declaration, InLoop
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.flattening import Matrix
 from coda_algebra.lower.segments import Partials, Stored, analyse
-from coda_algebra.lower.tiling import beats_cublas
+from coda_algebra.lower.tiling import cublas_time, generated_time
 from coda_algebra.lower.unfused import bare_product
 
 Lowered = Declaration | Refused | None
@@ -39,7 +39,7 @@ def lowered(
     except Refused as reason:
         return None if bare_product(step) else reason
     needed = (loop and loop.live) or step.outputs[0] in lows or not bare_product(step)
-    return kernel if needed or beats_cublas(body, kernel.choices[0]) else None
+    return kernel if needed or generated_time(body, kernel.choices[0]) < cublas_time(body) else None
 
 
 def forms(step: Step, kernel: Lowered) -> dict[Node, Partials | None]:

@@ -163,7 +163,9 @@ class Declaration:
         writes = [self._write(sink, span(sink.value, sink.column)) for sink in group.sinks]
         after = bool(self.segments) and group.level > self.body.groups[len(self.segments) - 1].level
         self.segments.append(
-            op.Segment(_unwritten, group.width, chunk, reads, writes, left, right, after)
+            op.Segment(
+                _unwritten, group.width, chunk, reads, writes, left, right, after, group.stack
+            )
         )
         return leaves
 
@@ -295,5 +297,5 @@ def _show_segment(function: str, segment: op.Segment) -> str:
             lines += [f"{key}=[", *(f"    {_show(item)}," for item in items), "],"]
         elif items or key in ("reads", "writes"):
             lines.append(f"{key}={_show(items)},")
-    lines += ["after=True,"] * segment.after
+    lines += ["after=True,"] * segment.after + [f"stack={segment.stack},"] * (segment.stack > 1)
     return "Segment(\n" + "".join(f"        {line}\n" for line in lines) + "    )"

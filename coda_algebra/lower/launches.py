@@ -52,7 +52,8 @@ def write_launch(scope: Scope, kernel: Declaration, name: str) -> None:
 def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
     """Write the statement that provides a target's memory, and return its variable."""
     node, turn = target.node, scope.turn
-    rows, columns = scope.size(kernel.body.rows), width(target.value)
+    height = node.shape[0] if kernel.body.joins else kernel.body.rows
+    rows, columns = scope.size(height), width(target.value)
     if target.low:
         return scope.values[node]
     if kernel.adds(target):
@@ -75,7 +76,7 @@ def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
         return scope.code.assign(name, scope.matrix(target.source) + copy)
     fresh = empty(rows, columns, node.dtype, boxed=target.how == "tile")
     fresh += ".zero_()" * (turn.skips_rows and kernel.body.rows != ROWS and target.how == "tile")
-    scope.matrices[node] = name, (kernel.body.rows, columns)
+    scope.matrices[node] = name, (height, columns)
     place = turn.places.pop(node, "") or _reusable(scope, kernel, target)
     return scope.code.assign(name, place or fresh)
 

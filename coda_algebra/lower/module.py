@@ -17,6 +17,7 @@ from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host
+from coda_algebra.lower.joining import joined
 from coda_algebra.lower.live_rows import MOVERS
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.scope import Scope
@@ -102,11 +103,13 @@ def declared(schedule: Schedule) -> list[Declared]:
 
 def kernel_sources(schedule: Schedule) -> dict[Step, str]:
     """The source of each step that has a generated kernel."""
-    planned: dict[Step, Step] = {}
+    launched: dict[Step, Step] = {}
     for work in filter(None, [schedule.forward, schedule.backward]):
+        launched |= joined(work)[1]
         for loop in (part for part in work.steps if isinstance(part, Loop)):
-            planned.update(zip(on_a_chunk(loop)[0], loop.steps, strict=True))
-    return {planned.get(x.step, x.step): x.text for x in declared(schedule)}
+            launched.update(zip(loop.steps, on_a_chunk(loop)[0], strict=True))
+    texts = {x.step: x.text for x in declared(schedule)}
+    return texts | {step: texts[x] for step, x in launched.items() if x in texts}
 
 
 def _pieces(
@@ -135,11 +138,12 @@ def _pieces(
         first = host(schedule)
         later = unrolled(schedule.backward.steps if schedule.backward else ())
         donated = {step.finish.value for step in later if step.finish}
-        functions.append(first.forward(forward, schedule.forward, len(schedule.saved), donated))
+        work, _ = joined(schedule.forward)
+        functions.append(first.forward(forward, work, len(schedule.saved), donated))
         if schedule.backward:
             held = {node: first.scope.stored.get(node) for node in schedule.saved}
-            lows = first.scope.lows_of(schedule.saved)
-            functions.append(host(schedule).backward(backward, schedule.backward, held, lows))
+            lows, (work, _) = first.scope.lows_of(schedule.saved), joined(schedule.backward)
+            functions.append(host(schedule).backward(backward, work, held, lows))
     return kernels, functions
 
 

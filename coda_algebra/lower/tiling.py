@@ -14,6 +14,7 @@ from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.device.operands import (
     BAND,
     DEPTH,
+    IN_RUNS,
     MANY_PARTS,
     PAIRS,
     RUN,
@@ -33,7 +34,8 @@ from coda_algebra.lower.waves import IDLE_COST, waves
 
 _TYPICAL_TOKENS = (4096, 8192, 16384)
 _CUBLAS_RATE = 1.06  # at the shapes where our tiles leave a part of the GPU idle
-_CUBLAS_CALL = 1e9  # multiply-adds, or 3 us: what it takes to start
+_LAUNCH = 1e9  # multiply-adds, or 3 us: the gap between two GEMMs
+_CUBLAS_CALL = 4e9  # on top of that: 3 us on the GPU, and a third of the 25 us on the host
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 6  # stages; a group alone takes more energy for each multiply
 _HELD = 64  # registers for waiting boxes; a split total's low bits need some of them
@@ -56,9 +58,7 @@ def ranked(body: Body, in_order: bool = False) -> list[Choice]:
     With `in_order`, every row of a product is summed from its first term to its last.
     """
     if body.domain == "columns":
-        per_head = any(1 < group.width <= 256 for group in body.groups)  # so, many partials
-        tiling = ColumnTiling(threads=1024, columns=4) if per_head else ColumnTiling()
-        return [Choice(tiling, [1] * len(body.groups), 0)]
+        return [Choice(_for_columns(body), [1] * len(body.groups), 0)]
     if body.domain == "rows":
         return [_for_rows(body)]
     options = list(_gemm_choices(body, 0 if in_order else _STAGGER))
@@ -67,12 +67,16 @@ def ranked(body: Body, in_order: bool = False) -> list[Choice]:
     return sorted(options, key=lambda choice: _cost(body, choice))
 
 
-def beats_cublas(body: Body, choice: Choice) -> bool:
-    """For a GEMM without an epilogue. cuBLAS has more shapes of tile, and can split the depth."""
-    (group,), counts = body.groups, [_rows(body, tokens) for tokens in _token_counts(body)]
-    theirs = statistics.fmean(counts) * group.width * (_depth(body, group) + 120) * _CUBLAS_RATE
-    ours = statistics.fmean(bands(rows) * BAND for rows in counts) * _cost(body, choice)
-    return ours < theirs + _CUBLAS_CALL
+def generated_time(body: Body, choice: Choice) -> float:
+    """A GEMM's time at typical token counts, in multiply-adds."""
+    rows = statistics.fmean(bands(_rows(body, tokens)) * BAND for tokens in _token_counts(body))
+    return rows * _cost(body, choice) + _LAUNCH
+
+
+def cublas_time(body: Body) -> float:
+    """The same without an epilogue. cuBLAS has more shapes of tile, and can split the depth."""
+    (group,), rows = body.groups, statistics.fmean(_rows(body, x) for x in _token_counts(body))
+    return rows * group.width * (_depth(body, group) + 120) * _CUBLAS_RATE + _LAUNCH + _CUBLAS_CALL
 
 
 def _token_counts(body: Body) -> Sequence[int]:
@@ -116,6 +120,14 @@ def _boxes(body: Body, chunks: Sequence[int], box_bytes: int) -> list[int]:
 
 def _most_parts(body: Body) -> int:
     return max((held.parts for held in body.stored.values() if held), default=0)
+
+
+def _for_columns(body: Body) -> ColumnTiling:
+    """As many columns in a block as still fill the GPU, since memory likes whole lines."""
+    if any(1 < group.width <= 256 for group in body.groups):  # per head, so many partials
+        return ColumnTiling(threads=1024, columns=4)
+    total = sum(group.width for group in body.groups)
+    return ColumnTiling(columns=next((n for n in (32, 16) if total >= n * 2 * IN_RUNS), 8))
 
 
 def _for_rows(body: Body) -> Choice:
@@ -193,7 +205,7 @@ def _adds(group: Group) -> bool:
 
 
 def _across(group: Group, tiling: GemmTiling) -> int:
-    return -(-group.width * len(group.products) // tiling.columns)
+    return -(-group.width * len(group.products) // tiling.columns) * group.stack
 
 
 def _loads(body: Body, tiling: GemmTiling) -> list[tuple[int, int]]:

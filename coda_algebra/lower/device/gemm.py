@@ -83,7 +83,7 @@ class GemmProgram(GemmSm90):
         )
         self.ab_stage = tiling.stages
         self.num_tma_load_bytes = (tiling.rows + tiling.columns) * DEPTH * ITEM_BYTES[tiling.dtype]
-        self.starts = [0, *itertools.accumulate(map(tiling.parts, self.segments))]
+        self.starts = [0, *itertools.accumulate(map(tiling.across, self.segments))]
         self.height = tiling.rows if tiling.pingpong else HALF  # of a warp group's share
         # Each operand, as (factor, is the right one, its tile's length).
         lefts = [(x, False, self.height) for s in self.segments for x in s.left]
@@ -163,13 +163,20 @@ class GemmProgram(GemmSm90):
 
     # ---- A tile's stages -------------------------------------------------------------------------
 
-    def _branches(self, column: Register) -> Iterator[tuple[Segment, Register]]:
-        """Trace the loop's body once per segment, each under its own condition."""
+    def _branches(
+        self, arguments: Arguments, work: Work
+    ) -> Iterator[tuple[Segment, Register, Register]]:
+        """Trace the loop's body once per segment, on the first row and the tile's number across."""
+        row, column = work.row, work.column
         for segment, (start, stop) in zip(
             self.segments, itertools.pairwise(self.starts), strict=True
         ):
             with when(len(self.segments) == 1 or (column >= start) & (column < stop)):
-                yield segment, column - start
+                if segment.stack == 1:
+                    yield segment, row, column - start
+                else:
+                    level, tile = divide(column - start, self.tiling.parts(segment))
+                    yield segment, row + level * arguments.rows, tile
 
     @staticmethod
     def _depth(arguments: Arguments, left: Factor) -> Register:
@@ -245,8 +252,8 @@ class GemmProgram(GemmSm90):
             done[0] += count
 
         for work, _ in self._work(arguments):
-            row, column, half, *_ = work
-            for segment, tile in self._branches(column):
+            half = work.half
+            for segment, row, tile in self._branches(arguments, work):
                 taken, stagger = self._stages(arguments, segment, work)
                 for i, left in enumerate(segment.left):
                     copies, depth = [rows(left, row, 0)], self._depth(arguments, left)
@@ -346,8 +353,8 @@ class GemmProgram(GemmSm90):
         for work, other in self._work(arguments, group):
             skipped = self._total_depth(arguments, other.column) if self.pingpong else 0
             done[0] += group * skipped  # the first group's stages come first
-            for segment, tile in self._branches(work.column):
-                rows = [work.row + offset for offset in offsets]
+            for segment, row, tile in self._branches(arguments, work):
+                rows = [row + offset for offset in offsets]
                 sums = functools.partial(mainloop, segment, work)
                 self._tile(holders[id(segment)], segment, rows, tile, sums, accumulator)
             done[0] += (1 - group) * skipped

@@ -173,7 +173,8 @@ class Factor:
 class Segment:
     """Columns that share one function: `function(*accumulators, *reads)` returns the writes.
 
-    Accumulator `j` is the sum over `i` of `left[i] @ right[j][i]`.
+    Accumulator `j` is the sum over `i` of `left[i] @ right[j][i]`. With a `stack`, the segment has
+    up to so many times the kernel's rows, and only its tiles may differ from row to row.
     """
 
     function: Callable[..., Any]
@@ -184,6 +185,7 @@ class Segment:
     left: Sequence[Factor] = ()
     right: Sequence[Sequence[Factor]] = ()
     after: bool = False  # it reads partials that earlier segments of the kernel wrote
+    stack: int = 1
 
     @property
     def operands(self) -> list[Read | Write | Factor]:
@@ -264,10 +266,14 @@ class GemmTiling:
         """Tiles across the segment."""
         return -(-segment.width // self.width(segment))
 
+    def across(self, segment: Segment) -> int:
+        """Its tiles for each band of the kernel's rows."""
+        return self.parts(segment) * segment.stack
+
     def most_pairs(self, rows: Any, segments: Sequence[Segment]) -> Any:
         """How many it can keep busy, with halves of tiles and with a relay."""
         shares = 1 if self.pingpong else 4 if self.relay else 2
-        return bands(rows) * shares * sum(map(self.parts, segments))
+        return bands(rows) * shares * sum(map(self.across, segments))
 
 
 def bands(rows: Any) -> Any:
