@@ -28,7 +28,7 @@ from coda_algebra.lower.device.operands import (
     Swapping,
 )
 from coda_algebra.runtime import gpu
-from coda_algebra.runtime.replay import Replayed
+from coda_algebra.runtime.replay import replayed
 
 
 def _groups(x, size):
@@ -252,4 +252,4 @@ def imported(source):
 def executors(schedule):
     """Stands in for `runtime.gpu.executors`."""
     entries = gpu.entries(imported(lowering.source([schedule])))
-    return [Replayed(*entry, -1).run for entry in entries]
+    return [x.run for x in replayed(entries, schedule, -1)]

@@ -7,9 +7,9 @@ import functools
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +18,10 @@ from coda_algebra.ir.steps import Step
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device.build import build, cache_folder, write_whole
 from coda_algebra.lower.device.kernel import counts
+from coda_algebra.planner import Schedule
+from coda_algebra.runtime.recording import Entry
 from coda_algebra.runtime.reference import Executor
-from coda_algebra.runtime.replay import Replayed
+from coda_algebra.runtime.replay import Replayed, replayed
 
 __all__ = ["counts", "entries", "executors", "imported", "is_hopper"]
 
@@ -58,13 +60,6 @@ def _for_the_host(source: str) -> ast.Module:
     return tree
 
 
-class Entry(NamedTuple):
-    """A generated function, and how to call one like it on a list of tensors and one of sizes."""
-
-    function: Callable[..., list[Tensor]]
-    call: Callable[..., list[Tensor]]
-
-
 def entries(module: Any) -> list[Entry]:
     """A module's forward, and its backward if it has one."""
     forward, backward = lowering.function_names(0, 1)
@@ -75,12 +70,12 @@ def entries(module: Any) -> list[Entry]:
 
 
 def executors(
-    schedule: lowering.Schedule, device: torch.device, ranks: Mapping[Step, int] | None = None
+    schedule: Schedule, device: torch.device, ranks: Mapping[Step, int] | None = None
 ) -> list[Executor]:
     """The schedule's forward, and its backward if it has one."""
     module = imported(lowering.source([schedule], ranks))
     index = torch.cuda._get_device_index(device, optional=True)
-    return [functools.partial(_run, Replayed(*x, index)) for x in entries(module)]
+    return [functools.partial(_run, x) for x in replayed(entries(module), schedule, index)]
 
 
 def _run(work: Replayed, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,15 @@ MAX_BYTES = 512 << 20
 _ALIGNMENT = 512
 
 Generated = Callable[..., list[Tensor]]
+_Work = tuple[Kernel | None, list[int], Sequence[Tensor]]
 StandIn = Callable[[str, Kernel], Any]
+
+
+class Entry(NamedTuple):
+    """A generated function, and how to call one like it on a list of tensors and one of sizes."""
+
+    function: Generated
+    call: Callable[..., list[Tensor]]
 
 
 def with_kernels(function: Any, stand_in: StandIn) -> Generated:
@@ -33,12 +41,14 @@ class View(NamedTuple):
     """Part of one of a replay's tensors."""
 
     tensor: int
+    dtype: torch.dtype
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
 
     def of(self, memory: Sequence[Tensor]) -> Tensor:
         x = memory[self.tensor]
+        x = x if x.dtype == self.dtype else x.view(self.dtype)
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 
@@ -62,6 +72,17 @@ class Product(NamedTuple):
     result: int
 
 
+Packing = dict[int, View]
+"""The saved values that lie in one tensor, by their places. That tensor is saved first."""
+
+
+def unpack(packing: Packing, saved: list[Tensor]) -> None:
+    """Put the values in the list where a backward expects them."""
+    packed = [saved.pop(0)]
+    for place, view in packing.items():
+        saved.insert(place, view.of(packed))
+
+
 class Recording(NamedTuple):
     """Its tensors are the inputs, then those that it allocates, then views of those."""
 
@@ -69,6 +90,7 @@ class Recording(NamedTuple):
     work: list[Launch | Product]
     views: list[View]
     results: list[int]
+    packing: Packing
 
 
 class _Unrecordable(Exception):
@@ -80,7 +102,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.work: list[tuple[Kernel | None, list[int], Sequence[Tensor]]] = []
+        self.work: list[_Work] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.mm.default:
@@ -100,11 +122,14 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(
-    function: Generated, call: Callable[..., list[Tensor]], tensors: list[Tensor], sizes: list[int]
+    entry: Entry, tensors: list[Tensor], sizes: list[int], shown: int = 0
 ) -> Recording | None:
-    """None unless the pass consists of launches and products alone, has no loop, and is small."""
+    """None unless the pass consists of launches and products alone, has no loop, and is small.
+
+    With `shown`, the results after so many are saved values, which it may pack.
+    """
     recorder = _Recorder()
-    listening = with_kernels(function, lambda _, x: functools.partial(recorder.launch, x))
+    listening = with_kernels(entry.function, lambda _, x: functools.partial(recorder.launch, x))
     with _disable_current_modes(), torch.inference_mode(False), torch._C._DisableAutocast():
         inputs = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=place)
@@ -112,10 +137,10 @@ def record(
         ]
         try:
             with recorder:
-                results = call(listening, list(inputs), sizes)
+                results = entry.call(listening, list(inputs), sizes)
         except _Unrecordable:
             return None
-    return _Layout(inputs).recording(recorder, results)
+    return _Layout(inputs).recording(recorder.work, results, shown or len(results))
 
 
 def _storage(x: Tensor) -> int:
@@ -123,58 +148,76 @@ def _storage(x: Tensor) -> int:
 
 
 class _Layout:
-    """Gives each result and operand of cuBLAS a tensor, and the other temporaries one to share."""
+    """Gives each result and operand of cuBLAS a tensor, and the other temporaries one to share.
+
+    The saved values that are neither, nor inputs, share another.
+    """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.tensors = list(inputs)
         self.given = len(inputs)
-        self.numbers = {_storage(x): i for i, x in enumerate(inputs)}
-        self.offsets: dict[int, int] = {}  # in the shared tensor
-        self.shared = 0
+        self.starts = {_storage(x): Pointer(i, 0) for i, x in enumerate(inputs)}
         self.views: dict[View, int] = {}
 
-    def recording(self, recorder: _Recorder, results: Sequence[Tensor]) -> Recording | None:
+    def recording(
+        self, work: Sequence[_Work], results: list[Tensor], shown: int
+    ) -> Recording | None:
+        """Of the results, all but the first `shown` may be packed."""
+        for x in (*results[:shown], *(x for kernel, _, xs in work if not kernel for x in xs)):
+            self._own(x)
+        hidden = {i: x for i, x in enumerate(results) if _storage(x) not in self.starts}
+        hidden = hidden if len(hidden) > 1 else {}
+        if hidden:
+            results = [x for i, x in enumerate(results) if i not in hidden]
+            results.insert(shown, self._share(hidden.values()))
         for x in results:
             self._own(x)
-        for x in (x for kernel, _, operands in recorder.work if not kernel for x in operands):
-            self._own(x)
-        pointed = [self._with_pointers(*x[1:]) if x[0] else [] for x in recorder.work]
-        if self.shared:
-            self.tensors.append(torch.empty(self.shared, dtype=torch.uint8, device="meta"))
+        self._share([x for _, _, xs in work for x in xs if _storage(x) not in self.starts])
         if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
             return None
-        work = [
-            Launch(kernel, integers) if kernel else Product(*map(self._position, operands))
-            for (kernel, _, operands), integers in zip(recorder.work, pointed, strict=True)
+        listed = [
+            Launch(kernel, self._with_pointers(integers, operands))
+            if kernel
+            else Product(*map(self._position, operands))
+            for kernel, integers, operands in work
         ]
-        shown = list(map(self._position, results))
+        positions = list(map(self._position, results))
         allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in self.tensors[self.given :]]
-        return Recording(allocations, work, list(self.views), shown)
+        packing = {i - shown: self._view(x)._replace(tensor=0) for i, x in hidden.items()}
+        return Recording(allocations, listed, list(self.views), positions, packing)
 
     def _own(self, x: Tensor) -> None:
         """Allocate it in its final shape if it shows all of its storage."""
-        if _storage(x) not in self.numbers:
-            self.numbers[_storage(x)] = len(self.tensors)
+        if _storage(x) not in self.starts:
+            self.starts[_storage(x)] = Pointer(len(self.tensors), 0)
             count = x.untyped_storage().nbytes() // x.itemsize
             whole = x.numel() == count and 0 not in x.stride()
             self.tensors.append(x if whole else x.as_strided((count,), (1,), 0))
 
+    def _share(self, tensors: Iterable[Tensor]) -> Tensor:
+        """Return the bytes that hold them all."""
+        size = 0
+        for storage, x in {_storage(x): x for x in tensors}.items():
+            self.starts[storage] = Pointer(len(self.tensors), size)
+            size += -(-x.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
+        shared = torch.empty(size, dtype=torch.uint8, device="meta")
+        if size:
+            self._own(shared)
+        return shared
+
+    def _view(self, x: Tensor) -> View:
+        tensor, byte = self.starts[_storage(x)]
+        offset = byte // x.itemsize + int(x.storage_offset())
+        return View(tensor, x.dtype, tuple(x.shape), x.stride(), offset)
+
     def _position(self, x: Tensor) -> int:
-        number = self.numbers[_storage(x)]
-        own, whole = (
-            (tuple(y.shape), y.stride(), int(y.storage_offset())) for y in (x, self.tensors[number])
-        )
-        if own == whole:
-            return number
-        return self.views.setdefault(View(number, *own), len(self.tensors) + len(self.views))
+        view = self._view(x)
+        if view == self._view(self.tensors[view.tensor]):
+            return view.tensor
+        return self.views.setdefault(view, len(self.tensors) + len(self.views))
 
     def _with_pointers(self, integers: list[int], matrices: Sequence[Tensor]) -> list[Any]:
         found: list[Any] = [*integers]
-        for i, x in enumerate(matrices):
-            storage, offset = _storage(x), int(x.storage_offset()) * x.itemsize
-            if storage not in self.numbers and storage not in self.offsets:
-                self.offsets[storage] = self.shared
-                self.shared += -(-x.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
-            tensor = self.numbers.get(storage, len(self.tensors))
-            found[Kernel.pointer(i)] = Pointer(tensor, offset + self.offsets.get(storage, 0))
+        for i, view in enumerate(map(self._view, matrices)):
+            found[Kernel.pointer(i)] = Pointer(view.tensor, view.offset * view.dtype.itemsize)
         return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,21 +18,39 @@ from torch._C._dynamo import guards
 from coda_algebra.lower.device.kernel import counts, processors
 from coda_algebra.lower.device.loading import Cells
 from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
-from coda_algebra.runtime.recording import Generated, Launch, Pointer, Product, Recording, record
+from coda_algebra.planner import Schedule
+from coda_algebra.runtime.recording import (
+    Entry,
+    Generated,
+    Launch,
+    Packing,
+    Pointer,
+    Product,
+    Recording,
+    record,
+    unpack,
+)
 
 _CALLS_BEFORE_RECORDING, _MOST_LAYOUTS = 2, 64
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Replayed:
-    """A pass on one device. `call(function, tensors, sizes)` runs its generated function."""
+    """A pass on one device.
 
-    def __init__(self, function: Generated, call: Callable[..., list[Tensor]], device: int) -> None:
-        self.function, self.call, self.device = function, call, device
+    A forward packs what it saves after its `shown` outputs, and notes how in `packings`.
+    """
+
+    def __init__(self, entry: Entry, device: int, shown: int = 0) -> None:
+        self.entry, self.device, self.shown = entry, device, shown
+        self.packings: dict[tuple[int, ...], Packing] = {}
         self.calls: dict[Any, int] = {}
         self.tapes: dict[Any, Tape | None] = {}
 
     def run(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        layout = (*sizes, *map(Tensor.stride, tensors))
+        # A checkpoint's hooks want the same tensors from both forwards, replayed or not.
+        shown = self.shown if _saved_tensor_hooks(True) is None else 0
+        layout = (shown, *sizes, *map(Tensor.stride, tensors))
         if () in layout:  # a number may be on the CPU
             layout += tuple([x.is_cuda for x in tensors if not x.ndim])
         if tape := self.tapes.get(layout) or self._tape(layout, tensors, sizes):
@@ -40,7 +58,7 @@ class Replayed:
             if not functools.reduce(operator.or_, addresses) & 15:
                 return tape.play(tensors, addresses)
         with torch._C._DisableAutocast():
-            return self.call(self.function, tensors, sizes)
+            return self.entry.call(self.entry.function, tensors, sizes)
 
     def _tape(self, layout: Any, tensors: list[Tensor], sizes: list[int]) -> Tape | None:
         """The first layout is usually the only one. Later ones must come up a few times."""
@@ -51,9 +69,26 @@ class Replayed:
             self.calls, self.tapes = {}, {}
         self.calls[layout] = calls = self.calls.get(layout, 0) + 1
         if is_first or calls > _CALLS_BEFORE_RECORDING:
-            recording = record(self.function, self.call, tensors, sizes)
+            recording = record(self.entry, tensors, sizes, layout[0])
+            if recording and recording.packing:
+                self.packings[tuple(sizes)] = recording.packing
             self.tapes[layout] = recording and Tape(recording, self.device)
         return self.tapes.get(layout)
+
+
+def replayed(entries: Sequence[Entry], schedule: Schedule, device: int) -> list[Replayed]:
+    """A schedule's forward, and its backward if it has one."""
+    if schedule.backward is None:
+        return [Replayed(entries[0], device)]
+    forward = Replayed(entries[0], device, len(schedule.results))
+    (backward, call), count = entries[1], len(schedule.backward.inputs)
+
+    def unpacking(function: Generated, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        if len(tensors) < count:
+            unpack(forward.packings[tuple(sizes)], tensors)
+        return call(function, tensors, sizes)
+
+    return [forward, Replayed(Entry(backward, unpacking), device)]
 
 
 def _overlaps(work: Sequence[Launch | Product]) -> list[int]:
@@ -85,7 +120,7 @@ class Tape:
         self.empty = getattr(guards, "_empty_strided_cuda" if device >= 0 else "_empty_strided_cpu")
 
     def play(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
-        allocations, _, views, results = self.recording
+        allocations, _, views, results, _ = self.recording
         new, cells = [*itertools.starmap(self.empty, allocations)], self.cells
         memory, addresses = tensors + new, [*addresses, *map(Tensor.data_ptr, new)]
         memory += [view.of(memory) for view in views]

@@ -1,5 +1,6 @@
 """A replayed pass gives the very bits that its generated function gives."""
 
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from blocks import ALIGNED, BLOCKS, Block
 from models.parity import results
+from torch.utils.checkpoint import checkpoint
 
 import coda_algebra as ca
 from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
@@ -117,3 +119,23 @@ def test_a_loop_is_not_replayed_since_it_would_hold_all_chunks(weight, plays):
     assert "for start in range" in ca.plan(block.function, *tensors).source()
     ca.compile(block.function)(*tensors)
     assert not plays.called
+
+
+def test_a_replay_saves_its_own_values_as_one_tensor_that_any_backward_reads(device, plays):
+    tensors = PAPER.tensors(torch.bfloat16, device, **SIZES)
+    fast, expected = warmed(PAPER, tensors)
+    outputs = fast(*tensors)
+    own = [x for x in outputs[0].grad_fn.saved_tensors if not x.requires_grad]
+    assert [x.dtype for x in own].count(torch.uint8) == 1 and len(own) == 3  # with RoPE's tables
+    with mock.patch.object(replay.Replayed, "_tape", return_value=None):
+        assert_identical(results(fast, tensors, {}), expected)
+    assert plays.call_count == 2  # the forwards alone
+
+
+def test_a_checkpoint_may_replay_only_its_second_forward(device, plays):
+    tensors = PAPER.tensors(torch.bfloat16, device, **SIZES)
+    fast, expected = warmed(PAPER, tensors)
+    fast(*tensors)
+    checkpointed = functools.partial(checkpoint, fast, use_reentrant=False)
+    for _ in range(3):
+        assert_identical(results(checkpointed, tensors, {}), expected)
