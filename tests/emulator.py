@@ -62,7 +62,8 @@ _SAME = [
     "less",
 ]
 _RENAMED = {"at_most": "le", "equal": "eq", "differs": "ne", "both": "logical_and",
-            "either": "logical_or", "negation": "logical_not", "power": "pow"}  # fmt: skip
+            "either": "logical_or", "negation": "logical_not", "power": "pow",
+            "coarse_tanh": "tanh", "coarse_erf": "erf"}  # fmt: skip
 _HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
 VOCABULARY = {
     name: _lifted(getattr(torch, _RENAMED.get(name, name))) for name in [*_SAME, *_RENAMED]

@@ -19,7 +19,7 @@ SPELLINGS = {
     "exp": "exp", "log": "log", "tanh": "tanh", "sigmoid": "sigmoid", "erf": "erf", "sin": "sin",
     "cos": "cos", "abs": "absolute", "maximum": "maximum", "minimum": "minimum", "where": "where",
     "lt": "less", "le": "at_most", "eq": "equal", "ne": "differs", "and": "both", "or": "either",
-    "not": "negation",
+    "not": "negation", "coarse_tanh": "coarse_tanh", "coarse_erf": "coarse_erf",
 }  # fmt: skip
 """Each elementwise primitive's function in `device/values.py`."""
 

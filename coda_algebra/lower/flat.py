@@ -62,9 +62,18 @@ def elementwise(
     op: str, inputs: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype
 ) -> Node:
     operands = [_narrow(x) for x in inputs]
+    if op == "add" and any(x.op == "const" and x.attrs == (1,) for x in operands):
+        operands = list(map(_beside_one, operands))
     return widen(
         make(op, operands, attrs, max(map(width, operands)), dtype), max(map(width, inputs))
     )
+
+
+def _beside_one(x: Node) -> Node:
+    """Added to 1, as in GELU and in tanh's gradient, a small value needs no digits of its own."""
+    if x.op == "neg" or (x.op == "pow" and x.attrs == (2,)):
+        return Node(x.op, (_beside_one(x.inputs[0]),), x.attrs, x.shape, x.dtype)
+    return Node(f"coarse_{x.op}", x.inputs, (), x.shape, x.dtype) if x.op in ("tanh", "erf") else x
 
 
 def pick(x: Node, start: int, stop: int, period: int) -> Node:

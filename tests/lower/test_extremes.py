@@ -82,3 +82,19 @@ def test_a_maximum_passes_its_whole_gradient_on(name, width, device):
     for run in (ca.compile(largest), largest):
         sums.append(torch.autograd.grad(run(x, w, residual).sum(), residual)[0].float().sum(1))
     torch.testing.assert_close(*sums, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_keeps_float32s_accuracy_over_the_whole_range(approximate, device):
+    def block(x, a, w):
+        return F.gelu(x + a @ w, approximate=approximate)
+
+    sizes = torch.cat([torch.linspace(1e-3, 8, 4032), torch.logspace(-30, 9, 64)]).to(device)
+    x = torch.cat([sizes, -sizes]).view(-1, 64).requires_grad_()
+    a, w = (torch.zeros(n, 64, dtype=torch.bfloat16, device=device) for n in (128, 64))
+    assert "coarse_" in ca.plan(block, x, a, w).source()
+    found, wanted = (
+        (y.double() / x, torch.autograd.grad(y.sum(), x)[0])
+        for y in (ca.compile(block)(x, a, w), block(x.double(), a, w))
+    )
+    torch.testing.assert_close(found, wanted, rtol=0, atol=3e-6)

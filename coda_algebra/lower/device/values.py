@@ -14,6 +14,11 @@ from coda_algebra.lower.device.ptx import Register, asm, choose, exchange, pack,
 
 inf = math.inf
 _LOG2_E = math.log2(math.e)
+_ERFC = (
+    -4.5360876e-05, 4.45523821e-04, -1.48948662e-03, -7.74567089e-04,
+    2.82536351e-02, -0.148481598, -0.918416396, -1.62790859,
+)  # fmt: skip
+"""log2(erfc(x)) / x from its highest power down, fitted so that erfc errs by 2e-8 for x >= 0."""
 
 
 def _registers_for(columns: int, group: int) -> int:
@@ -114,11 +119,22 @@ def _same(a: Register, b: Register) -> Register:
     return a == b
 
 
+def _coarse_tanh(x: Register) -> Register:
+    """Its absolute error is about 3e-7. The tanh instruction is good to 11 bits only."""
+    return 1.0 - 2.0 * _special("rcp", _special("ex2", x * (2 * _LOG2_E)) + 1.0)
+
+
 def _tanh(x: Register) -> Register:
-    # The tanh instruction is good to 11 bits only. Near 0 this form cancels, and a series holds.
-    far = 1.0 - 2.0 * _special("rcp", _special("ex2", x * (2 * _LOG2_E)) + 1.0)
-    square = x * x
-    return choose(square < 0.003, x * (1.0 - square * (1 / 3)), far)
+    square = x * x  # near 0, a series keeps the relative error small too
+    return choose(square < 0.003, x * (1.0 - square * (1 / 3)), _coarse_tanh(x))
+
+
+def _coarse_erf(x: Register) -> Register:
+    """Its absolute error is about 3e-7."""
+    size = asm("abs.f32 $0, $1;", [Float32], Float32(x), pure=True)[0]
+    exponent = functools.reduce(lambda total, factor: total * size + factor, _ERFC) * size
+    positive = 1.0 - _special("ex2", exponent)
+    return asm("copysign.f32 $0, $1, $2;", [Float32], Float32(x), positive, pure=True)[0]
 
 
 def _power(exponent: float, x: Register) -> Register:
@@ -144,7 +160,7 @@ sqrt = _lifted(functools.partial(_power, 0.5))
 rsqrt = _lifted(functools.partial(_power, -0.5))
 exp = _lifted(exponential)
 log = _lifted(lambda x: _special("lg2", x) * math.log(2))
-tanh = _lifted(_tanh)
+tanh, coarse_tanh, coarse_erf = _lifted(_tanh), _lifted(_coarse_tanh), _lifted(_coarse_erf)
 sigmoid = _lifted(lambda x: _special("rcp", _special("ex2", x * -_LOG2_E) + 1.0))
 erf, sin, cos = _lifted(cute.math.erf), _lifted(cute.math.sin), _lifted(cute.math.cos)
 absolute = _lifted(lambda x: larger(x, -x))
