@@ -224,7 +224,7 @@ def searched(case):
     bind.cache_clear()  # or both would share the tuned kernels
     with ca.tuning(SEARCHED):
         tuned = case()["ours"]
-    return default | {"ours, tuned": tuned}
+    return {"floor": default["floor"], "ours": default["ours"], "ours, tuned": tuned}
 
 
 def _case(builder, *arguments, **options):

@@ -22,6 +22,7 @@ from hand_schedule import CONFIGS
 from timing import peak_gib, race
 
 PACKAGES = ["torch", "nvidia-cutlass-dsl", "quack-kernels", "liger-kernel", "transformers"]
+ROUNDS = {"layer": 15, "head": 15, "tuning": 30}
 
 
 def warm(job):
@@ -32,9 +33,7 @@ def warm(job):
             cases.warm_hand_schedule(job)
             return
         options = {"configs": CONFIGS[:2]} if job[0] == "layer" else {}
-        case = cases.SUITES[job[0]][job[1]]
-        case = case.args[0] if job[0] == "tuning" else case  # a search needs the GPU to itself
-        for name, step in case(**options).items():
+        for name, step in cases.SUITES[job[0]][job[1]](**options).items():
             if name not in ("floor", "eager"):  # they compile nothing, and take the most memory
                 step()
 
@@ -42,7 +41,7 @@ def warm(job):
 def row_of(suite, work):
     steps = cases.SUITES[suite][work]()
     peaks = {name: peak_gib(step) for name, step in steps.items() if suite == "head"}
-    times = race(steps, rounds=15 if suite in ("layer", "head") else 9, budget_ms=100)
+    times = race(steps, rounds=ROUNDS.get(suite, 9), budget_ms=100)
     floor = times.pop("floor")
     ratios = {name: time / floor for name, time in times.items()}
     return {"work": work, "floor_ms": floor, "ratio": ratios, "peak_gib": peaks}
@@ -68,7 +67,8 @@ def main():
     path = arguments.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    jobs = [(suite, work) for suite in arguments.suites for work in cases.SUITES.get(suite, ())]
+    shared = [x for x in arguments.suites if x != "tuning"]  # a search needs the GPU to itself
+    jobs = [(suite, work) for suite in shared for work in cases.SUITES.get(suite, ())]
     jobs += CONFIGS * ("layer" in arguments.suites)
     with multiprocessing.get_context("spawn").Pool(
         len(os.sched_getaffinity(0)), maxtasksperchild=1

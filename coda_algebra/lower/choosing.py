@@ -9,6 +9,7 @@ from coda_algebra.ir.steps import Step, viewed
 from coda_algebra.lower.declarations import Declaration, InLoop
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.flattening import Matrix
+from coda_algebra.lower.joining import Joint, stacked
 from coda_algebra.lower.segments import Partials, Stored, analyse
 from coda_algebra.lower.tiling import cublas_time, generated_time
 from coda_algebra.lower.unfused import bare_product
@@ -32,7 +33,8 @@ def lowered(
     bases = (viewed(node, stored) for node in step.inputs)
     read = {node: stored[node] for node in bases if node in stored}
     try:
-        body = analyse(step, read, loop.rows if loop else None, lows)
+        chunk = loop.rows if loop else None
+        body = stacked(step, read) if isinstance(step, Joint) else analyse(step, read, chunk, lows)
         finish = step.finish
         fits = finish and (finish.value in lows or finish.value.dtype == step.outputs[0].dtype)
         kernel = Declaration(body, wish, loop, rank, in_order, finish if fits else None)

@@ -5,18 +5,39 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from coda_algebra.ir.steps import Loop, Pass, Step, is_over_rows, unrolled, viewed
 from coda_algebra.lower import tiling
-from coda_algebra.lower.flat import Refused
-from coda_algebra.lower.segments import Joint, analyse
+from coda_algebra.lower.device.operands import BAND, bands
+from coda_algebra.lower.flat import Refused, tall
+from coda_algebra.lower.segments import Body, Stored, analyse
 from coda_algebra.lower.unfused import bare_product
 
 _WORTH_IT = 0.97  # of their time apart. Some operands or results are kept for longer.
 _NEIGHBOURS = 4  # products in a row are considered together: about those of one layer
 
 Parts = tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Joint(Step):
+    """Several products as one launch. Each has a fixed height of its own."""
+
+    parts: Parts = ()
+
+
+def stacked(joint: Joint, stored: Stored) -> Body:
+    """One kernel for all, whose rows go a whole number of times into each part's bands."""
+    bodies = [analyse(part, stored, None, {}) for part in joint.parts]
+    for group in (group for body in bodies for group in body.groups):
+        by_row = any(node.op == "load" and tall(node) for node in group.nodes)
+        if by_row or any(sink.target.how != "tile" for sink in group.sinks):
+            raise Refused("its epilogue needs to know each row")
+    common = math.gcd(*(bands(body.rows) for body in bodies))
+    groups = [replace(x, stack=bands(body.rows) // common) for body in bodies for x in body.groups]
+    origins = {node: x for body in bodies for node, x in body.origins.items()}
+    return replace(bodies[0], rows=common * BAND, groups=groups, origins=origins, joins=True)
 
 
 def joined(work: Pass) -> tuple[Pass, dict[Step, Step]]:
@@ -74,7 +95,7 @@ def _joint(parts: Parts) -> Joint:
 def _time(parts: Parts) -> float:
     step = _joint(parts)
     try:
-        body = analyse(step, dict.fromkeys(map(viewed, step.inputs)), None, {})
+        body = stacked(step, dict.fromkeys(map(viewed, step.inputs)))
         ours = tiling.generated_time(body, tiling.ranked(body)[0])
     except Refused:
         return math.inf

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +16,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.steps import Step, guarded
 from coda_algebra.lower import flat
-from coda_algebra.lower.device.operands import BAND, ITEM_BYTES, bands
+from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Flattener, Matrix, count, storage
 
@@ -87,29 +87,8 @@ class Body:
     joins: bool = False  # its outputs have rows of their own
 
 
-@dataclass(frozen=True)
-class Joint(Step):
-    """Several products as one launch. Each has a fixed height of its own."""
-
-    parts: tuple[Step, ...] = ()
-
-
-def _stacked(bodies: Sequence[Body]) -> Body:
-    """One kernel for all, whose rows go a whole number of times into each body's bands."""
-    for group in (group for body in bodies for group in body.groups):
-        by_row = any(node.op == "load" and tall(node) for node in group.nodes)
-        if by_row or any(sink.target.how != "tile" for sink in group.sinks):
-            raise Refused("its epilogue needs to know each row")
-    common = math.gcd(*(bands(body.rows) for body in bodies))
-    groups = [replace(x, stack=bands(body.rows) // common) for body in bodies for x in body.groups]
-    origins = {node: x for body in bodies for node, x in body.origins.items()}
-    return replace(bodies[0], rows=common * BAND, groups=groups, origins=origins, joins=True)
-
-
 def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, Matrix]) -> Body:
     """Raises `Refused` if no kernel computes the step."""
-    if isinstance(step, Joint):
-        return _stacked([analyse(part, stored, chunk, lows) for part in step.parts])
     if len(step.body) > MAX_NODES:
         raise Refused(f"it has more than {MAX_NODES} operations")
     flatten = Flattener(step, stored)

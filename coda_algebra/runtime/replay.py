@@ -131,6 +131,7 @@ class Tape:
                 if isinstance(work, Product):
                     torch.mm(memory[work.left], memory[work.right], out=memory[work.result])
                 elif work():
-                    raise cells.failure()
+                    failed: Any = self.recording.work[self.work.index(work)]
+                    raise cells.failure(failed.kernel.launcher.path)
         counts["launches"] += self.launches
         return [*map(memory.__getitem__, results)]

@@ -50,8 +50,8 @@ class Cells:
         addresses = [ctypes.addressof(self.array) + 8 * (2 + i) for i in (*positions, -1, -2)]
         return (ctypes.c_void_p * len(addresses))(*addresses)
 
-    def failure(self) -> RuntimeError:
-        return RuntimeError(f"a generated kernel did not launch: CUDA error {self.array[0]}")
+    def failure(self, path: Path) -> RuntimeError:
+        return RuntimeError(f"the kernel in {path} did not launch: CUDA error {self.array[0]}")
 
 
 class Launcher:
@@ -91,4 +91,4 @@ class Launcher:
         with cells.lock:
             cells.fill(stream, *integers)
             if launch():
-                raise cells.failure()
+                raise cells.failure(self.path)
