@@ -64,7 +64,7 @@ def joined(work: Pass) -> tuple[Pass, dict[Step, Step]]:
 def _has_fixed_rows(step: Step) -> bool:
     """Whether it is a weight's gradient, or a single row times a weight."""
     products = [node for node in step.body if node.op == "matmul"]
-    fixed = all(x.rank == 2 and isinstance(x.shape[0], int) for x in step.outputs)
+    fixed = all(x.rank == 2 and isinstance(x.shape[0], int) and x.shape[0] for x in step.outputs)
     small = all(is_over_rows(x) or x.shape[0] == 1 for x in products)
     return step.kind == "gemm" and fixed and small
 

@@ -1,6 +1,8 @@
 """The LM head: loops, the backward inside the forward, and labels."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -200,3 +202,17 @@ def test_the_region_that_a_gpu_checks_labels_with(label, device, emulated):
     ((test, positions, size),) = bind(planned(HEAD, torch.bfloat16)).checks
     assert (positions, size) == ([3], 301)
     assert test(labels)[0].item() == (label in (300, -100))
+
+
+_BAD_LABEL = """
+import torch, coda_algebra as ca
+x, w = (torch.randn(n, 64, device="cuda", dtype=torch.bfloat16) for n in (300, 512))
+labels = torch.full((300,), 512, device="cuda")
+ca.compile(lambda x, w, y: torch.nn.functional.cross_entropy(x @ w.T, y))(x, w, labels).item()
+"""
+
+
+@pytest.mark.gpu
+def test_a_label_out_of_range_stops_a_gpu_and_says_so():
+    done = subprocess.run([sys.executable, "-c", _BAD_LABEL], capture_output=True, text=True)
+    assert done.returncode and "label is outside 0..511" in done.stdout + done.stderr
