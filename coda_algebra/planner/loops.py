@@ -58,6 +58,7 @@ def _chunk_rows(head: Node, steps: Sequence[Step], sizes: Sizes, budget: int) ->
     total = 1 << (ir.size_value(head.shape[0], sizes) - 1).bit_length()
     quarter = max(total // 4, depth, BAND)
     most = 11 * min(_MOST_ROWS, quarter, budget // (head.shape[1] * itemsize)) // 8
+    most = min(most, _MOST_ROWS + 3 * depth // 4)  # a narrow weight's gradient is cheap to add to
     if any(is_over_rows(node) for step in steps for node in step.body):
         most = max(most, min(11 * depth // 8, 2 * _MOST_ROWS))
 

@@ -57,6 +57,8 @@ def test_chunks_follow_the_vocabulary():
     sizes = [dict(M=16384, H=2048, V=32768), *(dict(M=16384, H=h, V=128256) for h in (4096, 2048))]
     loops = [loop_of(planned(HEAD, torch.bfloat16, **x).forward) for x in sizes]
     assert [loop.rows for loop in loops] == [5632, 5632, 2048]
+    narrow = planned(HEAD, torch.bfloat16, M=16384, H=768, V=50257)
+    assert loop_of(narrow.forward).rows <= 4608
     assert all(x.dtype == torch.float32 for loop in loops for x in loop.summed)
 
 
