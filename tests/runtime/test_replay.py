@@ -136,6 +136,9 @@ def test_a_checkpoint_may_replay_only_its_second_forward(device, plays):
     tensors = PAPER.tensors(torch.bfloat16, device, **SIZES)
     fast, expected = warmed(PAPER, tensors)
     fast(*tensors)
+    a, *rest = tensors
+    tensors = [a.detach().repeat(1, 2)[:, : a.shape[1]].requires_grad_(), *rest]  # a later layout
     checkpointed = functools.partial(checkpoint, fast, use_reentrant=False)
+    checkpointed(*tensors)  # so that its third call is a recomputation
     for _ in range(3):
         assert_identical(results(checkpointed, tensors, {}), expected)
