@@ -37,11 +37,11 @@ def stacked(joint: Joint, stored: Stored) -> Body:
     common = math.gcd(*(bands(body.rows) for body in bodies))
     groups = [replace(x, stack=bands(body.rows) // common) for body in bodies for x in body.groups]
     origins = {node: x for body in bodies for node, x in body.origins.items()}
-    return replace(bodies[0], rows=common * BAND, groups=groups, origins=origins, joins=True)
+    return replace(bodies[0], rows=common * BAND, groups=groups, origins=origins)
 
 
-def joined(work: Pass) -> tuple[Pass, dict[Step, Step]]:
-    """Return the pass as it is launched, and the joint step of each step that has one.
+def joined(work: Pass) -> Pass:
+    """Return the pass as it is launched.
 
     A product that no step reads can wait, and one of the pass's inputs alone can come early.
     """
@@ -50,15 +50,14 @@ def joined(work: Pass) -> tuple[Pass, dict[Step, Step]]:
     fixed = [x for x in work.steps if isinstance(x, Step) and _has_fixed_rows(x)]
     late = [x for x in fixed if read.isdisjoint(x.outputs)]
     early = [x for x in fixed if made.isdisjoint(viewed(y, made) for y in x.inputs)]
-    homes: dict[Step, Step] = {}
     places: dict[Step | Loop, Step | None] = {}
     for steps, end in (late, -1), ([x for x in early if x not in late], 0):
         near = (steps[i : i + _NEIGHBOURS] for i in range(0, len(steps), _NEIGHBOURS))
         for parts in (parts for some in near for parts in _grouped(some) if len(parts) > 1):
-            homes |= dict.fromkeys(parts, joint := _joint(parts))
-            places |= {part: joint if part is parts[end] else None for part in parts}
+            places |= dict.fromkeys(parts)
+            places[parts[end]] = _joint(parts)
     launched = filter(None, (places.get(x, x) for x in work.steps))
-    return replace(work, steps=tuple(launched)), homes
+    return replace(work, steps=tuple(launched))
 
 
 def _has_fixed_rows(step: Step) -> bool:

@@ -52,7 +52,7 @@ def write_launch(scope: Scope, kernel: Declaration, name: str) -> None:
 def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
     """Write the statement that provides a target's memory, and return its variable."""
     node, turn = target.node, scope.turn
-    height = node.shape[0] if kernel.body.joins else kernel.body.rows
+    height = node.shape[0] if target.how == "tile" else kernel.body.rows  # a joint's tiles differ
     rows, columns = scope.size(height), width(target.value)
     if target.low:
         return scope.values[node]

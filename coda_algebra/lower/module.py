@@ -17,7 +17,7 @@ from coda_algebra.lower.declarations import Declaration
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host
-from coda_algebra.lower.joining import joined
+from coda_algebra.lower.joining import Joint, joined
 from coda_algebra.lower.live_rows import MOVERS
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.scope import Scope
@@ -105,7 +105,8 @@ def kernel_sources(schedule: Schedule) -> dict[Step, str]:
     """The source of each step that has a generated kernel."""
     launched: dict[Step, Step] = {}
     for work in filter(None, [schedule.forward, schedule.backward]):
-        launched |= joined(work)[1]
+        joints = (x for x in joined(work).steps if isinstance(x, Joint))
+        launched |= {part: joint for joint in joints for part in joint.parts}
         for loop in (part for part in work.steps if isinstance(part, Loop)):
             launched.update(zip(loop.steps, on_a_chunk(loop)[0], strict=True))
     texts = {x.step: x.text for x in declared(schedule)}
@@ -138,12 +139,14 @@ def _pieces(
         first = host(schedule)
         later = unrolled(schedule.backward.steps if schedule.backward else ())
         donated = {step.finish.value for step in later if step.finish}
-        work, _ = joined(schedule.forward)
+        work = joined(schedule.forward)
         functions.append(first.forward(forward, work, len(schedule.saved), donated))
         if schedule.backward:
             held = {node: first.scope.stored.get(node) for node in schedule.saved}
-            lows, (work, _) = first.scope.lows_of(schedule.saved), joined(schedule.backward)
-            functions.append(host(schedule).backward(backward, work, held, lows))
+            lows = first.scope.lows_of(schedule.saved)
+            functions.append(
+                host(schedule).backward(backward, joined(schedule.backward), held, lows)
+            )
     return kernels, functions
 
 

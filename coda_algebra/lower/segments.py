@@ -84,7 +84,6 @@ class Body:
     stored: Stored  # what it reads
     chunk: int | None  # the rows in a turn of the loop that it is in
     lows: Mapping[Node, Matrix]  # the low bits of the totals that are split
-    joins: bool = False  # its outputs have rows of their own
 
 
 def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, Matrix]) -> Body:

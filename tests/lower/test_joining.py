@@ -12,9 +12,13 @@ from coda_algebra.lower import module as lowering
 RAGGED = {"H": 264, "F": 712, "D": 24, "M": 300, "S": 150}
 
 
+def joints_of(work):
+    return [x for x in joining.joined(work).steps if isinstance(x, joining.Joint)]
+
+
 def heights(name, **sizes):
     schedule = planned(BLOCKS[name], torch.bfloat16, **sizes)
-    joints = {x for work in schedule.passes for x in joining.joined(work)[1].values()}
+    joints = [x for work in schedule.passes for x in joints_of(work)]
     return sorted([x.shape[0] for x in joint.outputs] for joint in joints)
 
 
@@ -29,8 +33,8 @@ def test_a_deferred_layer_norms_single_rows_are_one_launch():
 
 def test_each_joined_step_shows_the_kernel_that_runs_it():
     schedule = planned(BLOCKS["paper"], torch.bfloat16, H=1024, F=3072, D=128)
-    sources, homes = lowering.kernel_sources(schedule), joining.joined(schedule.backward)[1]
-    (text,) = {sources[step] for step in homes}
+    sources, joints = lowering.kernel_sources(schedule), joints_of(schedule.backward)
+    (text,) = {sources[step] for joint in joints for step in joint.parts}
     assert "stack=3" in text
 
 
