@@ -9,6 +9,7 @@ from typing import Any
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
+from coda_algebra.ir.shape_rules import with_size
 
 
 def is_weight_product(node: Node) -> bool:
@@ -47,6 +48,14 @@ class Fragment:
     @property
     def has_only_weight_products(self) -> bool:
         return all(map(is_weight_product, self.products))
+
+    @property
+    def spread_picks(self) -> list[Node]:
+        """The sources of its gathers that take more than one element from a line along the axis."""
+        gathers = ((x, x.inputs[0], x.attrs[0]) for x in self.nodes if x.op == "gather")
+        return [
+            source for x, source, axis in gathers if x.shape != with_size(source.shape, axis, 1)
+        ]
 
     @cached_property
     def only_moves(self) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment, is_weight_product
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.values import is_parameter, is_pick, operands, storages, tensors
@@ -19,6 +20,7 @@ from coda_algebra.ir import Node
 
 PREPARATION = "it prepares masks, tables or labels, and reads no activation or weight"
 _BATCHED = "both operands change from one batch entry to the next, so neither is a weight"
+_SCATTERS = "its gradient scatters several values into each row; picking one of each row fuses"
 _FEWEST_OPS = 4  # in a row kernel with no GEMM beside it
 
 
@@ -85,6 +87,8 @@ def _reasons_to_stay(program: Program) -> dict[fx.Node, str]:
             reasons[node] = "it is a view of a tensor that is changed in place"
         elif not fragment.has_only_weight_products:
             reasons[node] = _BATCHED
+        elif _scatters_its_gradient(node, fragment):
+            reasons[node] = _SCATTERS
         elif _is_free_slice(node, fragment) and not follows_fusible:
             reasons[node] = PREPARATION
         else:
@@ -97,11 +101,22 @@ def _multiplies_by_weight(fragment: Fragment) -> bool:
     return any(is_weight_product(p) and p.inputs[0].shape[-1] != 1 for p in fragment.products)
 
 
+def _scatters_its_gradient(node: fx.Node, fragment: Fragment) -> bool:
+    """A region would compare every index with every position, and store each comparison."""
+    picked = set(ir.topological(fragment.spread_picks))
+    sources = (x for own, x in zip(fragment.inputs, operands(node), strict=False) if own in picked)
+    return _is_trained(node) and any(map(_is_trained, sources))
+
+
+def _is_trained(node: fx.Node) -> bool:
+    return any(x.requires_grad for x in tensors(node))
+
+
 def _is_free_slice(node: fx.Node, fragment: Fragment) -> bool:
     """Whether a call takes part of a table. Without a gradient, that costs PyTorch nothing."""
     if not (fragment.only_moves and fragment.uses("slice")):
         return False
-    return not any(x.requires_grad for x in tensors(node)) and not is_parameter(operands(node)[0])
+    return not _is_trained(node) and not is_parameter(operands(node)[0])
 
 
 def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:
