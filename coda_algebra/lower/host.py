@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from coda_algebra import ir
 from coda_algebra.ir import Node
 from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower.choosing import Lowered, forms, lowered
 from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.declarations import Declaration, InLoop
+from coda_algebra.lower.dividing import Division, divided
+from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.flattening import Matrix
 from coda_algebra.lower.launches import write_launch
 from coda_algebra.lower.looping import Looping
@@ -88,9 +91,26 @@ class Host:
                 loop = Looping(scope, step, self._lower)
                 with loop.turns():
                     self._steps(loop.steps, loop.kept, loop.kernels, loop.copies)
+                continue
+            self._cut_chunks(step, copies)
+            kernel = kernels[step] if kernels else self._lower(step, scope.stored)
+            refused = isinstance(kernel, Refused) and not kernels
+            if division := refused and divided(step, self._takes):
+                scope.code.add(f"# In parts, since {' '.join(str(kernel).split())}.")
+                self._parts(step, division)
             else:
-                self._cut_chunks(step, copies)
-                self._step(step, kernels[step] if kernels else self._lower(step, scope.stored))
+                self._step(step, kernel)
+
+    def _takes(self, step: Step) -> bool:
+        return not isinstance(self._lower(step, self.scope.stored), Refused)
+
+    def _parts(self, step: Step, division: Division) -> None:
+        scope, (parts, results, _) = self.scope, division
+        made = {x for part in parts for x in part.outputs}
+        self._steps(parts, ir.topological([results.get(x, x) for x in step.outputs], stop=made))
+        for output, result in results.items():  # autograd would forbid writing to a view
+            scope.values[output] = scope.assign(output, f"{scope.value(result)}.detach()")
+            scope.stored[output] = None
 
     def _step(self, step: Step, kernel: Lowered) -> None:
         scope = self.scope
@@ -103,7 +123,7 @@ class Host:
         else:
             if kernel:
                 scope.code.add(f"# Unfused, since {' '.join(str(kernel).split())}.")
-            write_ops(scope, step, widened=bool(kernel))
+            write_ops(scope, step, in_float32=bool(kernel))
         scope.stored |= forms(step, kernel)
 
     def _cut_chunks(self, step: Step, copies: Sequence[Node]) -> None:

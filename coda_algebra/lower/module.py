@@ -14,6 +14,7 @@ from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower.choosing import lowered
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
+from coda_algebra.lower.dividing import Part, divided
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host
@@ -109,7 +110,10 @@ def kernel_sources(schedule: Schedule) -> dict[Step, str]:
         launched |= {part: joint for joint in joints for part in joint.parts}
         for loop in (part for part in work.steps if isinstance(part, Loop)):
             launched.update(zip(loop.steps, on_a_chunk(loop)[0], strict=True))
-    texts = {x.step: x.text for x in declared(schedule)}
+    texts: dict[Step, str] = {}
+    for _, step, text, _ in declared(schedule):
+        whole = step.whole if isinstance(step, Part) else step
+        texts[whole] = f"{texts[whole]}\n\n\n{text}" if whole in texts else text
     return texts | {step: texts[x] for step, x in launched.items() if x in texts}
 
 
@@ -150,10 +154,24 @@ def _pieces(
     return kernels, functions
 
 
-def refusal(step: Step) -> str | None:
-    """Why a step that should be a generated kernel runs unfused on the GPU, if it does."""
-    kernel = lowered(step, dict.fromkeys(map(viewed, step.inputs)), {})
-    return str(kernel) if isinstance(kernel, Refused) else None
+class Refusal(NamedTuple):
+    """Why a step that should be one kernel is not."""
+
+    reason: str
+    is_fused: bool  # several kernels do all of its work
+
+
+def refusal(step: Step, in_loop: bool = False) -> Refusal | None:
+    """What becomes of the step on a GPU, unless it runs as planned."""
+    stored = dict.fromkeys(map(viewed, step.inputs))
+
+    def takes(part: Step) -> bool:
+        return not isinstance(lowered(part, stored, {}), Refused)
+
+    if not isinstance(kernel := lowered(step, stored, {}), Refused):
+        return None
+    division = None if in_loop else divided(step, takes)
+    return Refusal(str(kernel), division is not None and division.is_fused)
 
 
 def _imports(body: str) -> str:

@@ -107,13 +107,25 @@ def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, M
         raise Refused("it reads sums over rows that are not merged yet")
     elif any(t.how != "columns" and t.node.shape[:1] != (flatten.rows,) for t in targets):
         raise Refused("an output has no value for each row")
-    running = {node.inputs[0] for node in nodes if node.op == "total" and node.attrs[0] == "sumexp"}
-    for node in nodes:  # a running sum of exponentials brings its own maximum
-        if node.op == "total" and not (node.attrs[0] == "max" and node.inputs[0] in running):
-            targets.append(Target(node, node.attrs[0], node.inputs[0]))
-    groups = [_group(sinks, domain) for sinks in _grouped(_sinks(targets), domain)]
+    groups = [_group(own, domain) for own in _grouped(_with_reductions(targets, nodes), domain)]
     groups.sort(key=lambda group: group.level)
     return Body(domain, flatten.rows, groups, totals, flatten.origins, stored, chunk, lows)
+
+
+def _with_reductions(targets: list[Target], nodes: Sequence[Node]) -> list[Sink]:
+    """The pieces of the targets and of their reductions. A head that is cut out is a whole row."""
+    while True:
+        sinks = _sinks(targets + _reductions(nodes))
+        nodes = ir.topological([*nodes, *(sink.value for sink in sinks)])
+        if {sink.target for sink in sinks}.issuperset(_reductions(nodes)):
+            return sinks
+
+
+def _reductions(nodes: Sequence[Node]) -> list[Target]:
+    """The reductions of whole rows. A running sum of exponentials brings its own maximum."""
+    totals = [Target(x, x.attrs[0], x.inputs[0]) for x in nodes if x.op == "total"]
+    running = {x.value for x in totals if x.how == "sumexp"}
+    return [x for x in totals if x.how != "max" or x.value not in running]
 
 
 def _target(node: Node, flatten: Flattener) -> Target:

@@ -38,6 +38,8 @@ def expression(node: Node, operands: Sequence[str], dtype: str, size: Callable[[
             return f"torch.arange({size(node.shape[0])}, device=device)"
         case "cast":
             return f"{x}.to({dtype})"
+        case "matmul" if node.dtype != node.inputs[0].dtype:
+            return f"product({x}, {operands[1]})"
         case "detach":
             return x
         case "pow":

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import torch
-
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Step
+from coda_algebra.ir.steps import Step, viewed
 from coda_algebra.lower import spelling
 from coda_algebra.lower.scope import Scope
+from coda_algebra.lower.widening import widened
 
 
 def bare_product(step: Step) -> Node | None:
@@ -35,42 +34,27 @@ def write_product(scope: Scope, node: Node, product: Node) -> None:
         scope.values[node] = scope.assign(node, f"torch.mm({operands}{place})")
 
 
-def write_ops(scope: Scope, step: Step, widened: bool) -> None:
-    """With `widened`, it computes in float32 and rounds at the end, as its kernel would."""
-    texts: dict[Node, str] = {}
-
-    def dtype(node: Node) -> torch.dtype:
-        wide = widened and node.dtype.is_floating_point
-        return torch.promote_types(node.dtype, torch.float32) if wide else node.dtype
-
-    def loaded(node: Node) -> str:
-        if node.op == "const":
-            return spelling.expression(node, [], str(dtype(node)), scope.size)
-        if dtype(node) == node.dtype:
-            return scope.value(node)
-        return scope.value(node).removesuffix(f".to({node.dtype})") + f".to({dtype(node)})"
+def write_ops(scope: Scope, step: Step, in_float32: bool) -> None:
+    """With `in_float32`, it rounds only at the end, as its kernel would."""
+    results = widened(step, scope.turn.sums) if in_float32 else step.outputs
+    given, texts = set(step.inputs), dict[Node, str]()
 
     def operand(node: Node) -> str:
         if node not in texts:
-            texts[node] = scope.assign(node, loaded(node))
+            texts[node] = scope.assign(node, scope.value(node))
         return texts[node]
 
-    given = set(step.inputs)
-    for node in ir.topological(step.outputs, stop=given):
+    for node in ir.topological(results, stop=given):
         if node in given or node.op == "const":
             continue
-        if widened and node.op == "matmul" and node.rank == 2 and given >= set(node.inputs):
-            text = f"product({', '.join(map(scope.value, node.inputs))})"
-        else:
-            operands = [
-                spelling.number(x, scope.size) if spelling.takes_number(node, i) else operand(x)
-                for i, x in enumerate(node.inputs)
-            ]
-            text = spelling.expression(node, operands, str(dtype(node)), scope.size)
-        if widened and node in step.rounded:
-            text = f"({text}).to({node.dtype}).to({dtype(node)})"
+        operands = [
+            spelling.number(x, scope.size) if spelling.takes_number(node, i) else operand(x)
+            for i, x in enumerate(node.inputs)
+        ]
+        text = spelling.expression(node, operands, str(node.dtype), scope.size)
         texts[node] = scope.assign(node, text)
-    for node in step.outputs:
-        scope.values[node] = name = operand(node)
-        if dtype(node) != node.dtype and node not in scope.turn.sums:
-            scope.code.add(f"{name} = {name}.to({node.dtype})")
+    for node, result in zip(step.outputs, results, strict=True):
+        name = operand(result)
+        if in_float32 and viewed(result, given) in given:  # an output has memory of its own
+            name = scope.assign(node, f"{name}.clone(memory_format=torch.contiguous_format)")
+        scope.values[node] = name

@@ -69,8 +69,8 @@ def _entry(step: Step, loop: Loop | None, schedule: Schedule, lines: list[str]) 
         entry["reason"] = step.reason
     if loop:
         entry["loop_rows"] = loop.rows
-    if step.kind != "torch" and (refusal := lower.refusal(step)):
-        entry["unfused_on_gpu"] = refusal
+    if step.kind != "torch" and (refusal := lower.refusal(step, loop is not None)):
+        entry["divided_on_gpu" if refusal.is_fused else "unfused_on_gpu"] = refusal.reason
     return entry
 
 

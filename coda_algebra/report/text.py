@@ -14,6 +14,10 @@ from coda_algebra.report.listing import Listing, Omission
 _WIDTH = 120
 _SCREENFUL = 97  # lines, so that a plan with its verdict stays under 100
 _STEP_INDENT = 7
+_ON_A_GPU = {
+    "unfused_on_gpu": "run at least partly unfused",
+    "divided_on_gpu": "take several launches",
+}
 
 
 def full(listing: Listing) -> str:
@@ -134,9 +138,9 @@ def _places(omissions: Sequence[Omission]) -> Iterator[str]:
 
 def _totals(listing: Listing) -> Iterator[str]:
     steps = listing.forward + listing.backward
-    refusals = Counter(entry["unfused_on_gpu"] for entry in steps if "unfused_on_gpu" in entry)
-    for reason, count in refusals.items():
-        yield f"on a GPU, {count} of these steps run unfused: {reason}"
+    for key, fate in _ON_A_GPU.items():
+        for reason, count in Counter(entry[key] for entry in steps if key in entry).items():
+            yield f"on a GPU, {count} of these steps {fate}: {reason}"
     for name, steps in (("forward", listing.forward), ("backward", listing.backward)):
         if steps:
             yield f"{name} in all: {census(steps)}; {comparison(steps)}"

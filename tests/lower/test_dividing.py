@@ -1,0 +1,185 @@
+"""A step that no one kernel takes runs as several, and only what none takes is left to PyTorch."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import Block, heads, rms_norm
+from models.parity import assert_matches
+from planner.harness import planned, results, runner
+
+import coda_algebra as ca
+from coda_algebra.lower import module as lowering
+from coda_algebra.lower.device import build
+from coda_algebra.runtime import function, gpu, reference
+
+BLOCKS = {}
+START = {"x": "B S H", "g": "H; gain"}
+
+
+def block(**specs):
+    def register(function):
+        BLOCKS[function.__name__] = Block(function, specs)
+        return function
+
+    return register
+
+
+def turned(x, cos, sin):
+    """RoPE on the first columns of each head."""
+    size = cos.shape[-1]
+    u, v, rest = x[..., :size], x[..., size : 2 * size], x[..., 2 * size :]
+    return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], -1)
+
+
+@block(**START, w="F H; weight", w1="1 H; weight", w6="6 H; weight", b="6")
+def narrow_siblings(x, g, w, w1, w6, b):
+    n = rms_norm(x, g)
+    return F.silu(F.linear(n, w)), F.linear(n, w1).sigmoid(), F.logsigmoid(F.linear(n, w6, b))
+
+
+@block(**START, w="F H; weight", wr="8 H; weight", w1="1 H; weight")
+def router_and_gate(x, g, w, wr, w1):
+    n = rms_norm(x, g)
+    return F.silu(F.linear(n, w)), F.linear(n, wr).softmax(-1), F.linear(n, w1).sigmoid()
+
+
+@block(**START, w="576 H; weight", cos="S 32; table", sin="S 32; table")
+def pairs_taken_apart(x, g, w, cos, sin):
+    plain, paired = heads(F.linear(rms_norm(x, g), w), 192).split([128, 64], -1)
+    u, v = paired[..., ::2], paired[..., 1::2]
+    return torch.cat([plain, u * cos - v * sin, v * cos + u * sin], -1)
+
+
+@block(**START, w="1024 H; weight", gq="256; gain", cos="S 32; table", sin="S 32; table")
+def query_beside_its_gate(x, g, w, gq, cos, sin):
+    q, gate = heads(F.linear(rms_norm(x, g), w), 512).chunk(2, -1)
+    return turned(rms_norm(q, gq), cos, sin), gate
+
+
+@block(a="B S 5 64", x="B S H", wg="5 H; weight", wo="H 320; weight")
+def gate_per_head(a, x, wg, wo):
+    return x + F.linear((a * F.linear(x, wg).sigmoid()[..., None]).flatten(2), wo)
+
+
+@block(y="B S 16 64", decay="B S 16 1", z="B S 1024", g="1024; gain", w="H 1024; weight")
+def heads_within_groups(y, decay, z, g, w):
+    gated = (y * decay.sigmoid()).flatten(2) * F.silu(z)
+    return F.linear(rms_norm(gated.unflatten(-1, (2, 512)), 1).flatten(2) * g, w)
+
+
+@block(x="B S H", w="128 H; weight", scale="B S 2 1")
+def one_normalised_head(x, w, scale):
+    normed = rms_norm(F.linear(x, w).unflatten(-1, (2, 64)), 1)
+    return normed[:, :, 0] * 2, normed * scale
+
+
+ODD_ROPE = Block(
+    lambda x, w, wv, cos, sin: (
+        turned(heads(F.linear(x, w), 80), cos, sin),
+        F.linear(x, wv).tanh(),
+    ),
+    dict(x="B S H", w="320 H; weight", wv="F H; weight", cos="S 10; table", sin="S 10; table"),
+)
+
+
+def source(block):
+    return lowering.source([planned(block, torch.bfloat16)])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_kernels_do_all_the_work_as_accurately_as_eager(name, device, emulated):
+    block = BLOCKS[name]
+    assert "# In parts" in source(block) and "# Unfused" not in source(block)
+    fast = ca.compile(block.function)
+    for batch, length in (2, 75), (1, 1), (3, 16):
+        tensors = block.tensors(torch.bfloat16, device, B=batch, S=length)
+        assert_matches(block.function, *tensors, fast=fast)
+
+
+def test_the_parts_compile_without_a_gpu():
+    pytest.importorskip("cutlass", reason="needs the gpu extra")
+    module = gpu.imported(source(BLOCKS["query_beside_its_gate"]))
+    assert all(build.finished(build.entry(x)).exists() for x in build.kernels_of(module).values())
+
+
+def test_what_no_kernel_takes_leaves_its_siblings_fused(device, emulated):
+    text = source(ODD_ROPE)
+    assert "# Unfused" in text and "torch.tanh" not in text
+    assert_matches(ODD_ROPE.function, *ODD_ROPE.tensors(torch.bfloat16, device))
+
+
+def test_pytorch_widens_only_the_columns_that_it_computes_with(emulated):
+    tensors = ODD_ROPE.tensors(torch.bfloat16, S=2048)
+    outputs = runner(planned(ODD_ROPE, torch.bfloat16), S=2048)(*tensors)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        outputs[0].backward(torch.ones_like(outputs[0]))
+    converted = [x.input_shapes[0] for x in profile.events() if x.name == "aten::_to_copy"]
+    widths = {shape[-1] for shape in converted if shape[:2] == [4096, 4]}
+    assert widths == {10}
+
+
+@pytest.mark.parametrize(
+    ("block", "key", "words"),
+    [
+        (BLOCKS["pairs_taken_apart"], "divided_on_gpu", "several launches"),
+        (ODD_ROPE, "unfused_on_gpu", "unfused"),
+    ],
+)
+def test_the_plan_says_what_becomes_of_the_step(block, key, words):
+    plan = ca.plan(block.function, *block.tensors(torch.bfloat16))
+    (step,) = (x for x in plan.to_dict()["forward"] if x["kind"] == "gemm")
+    assert [name for name in step if name.endswith("_on_gpu")] == [key]
+    assert f"{words}: {step[key]}" in str(plan)
+    assert f"since {step[key]}" in plan.html()
+
+
+def test_a_result_of_parts_may_be_changed_in_place(emulated):
+    def scaled(x, w, scale):
+        return (F.linear(x, w).unflatten(-1, (4, 64)) * scale).flatten(1)
+
+    block = Block(scaled, dict(x="M H", w="256 H; weight", scale="M 4 1"))
+    fast = ca.compile(scaled)
+    assert_matches(
+        lambda *xs: scaled(*xs).mul_(2),
+        *block.tensors(torch.bfloat16),
+        fast=lambda *xs: fast(*xs).mul_(2),
+    )
+
+
+def random_block(seed):
+    """Maps on heads, with operands that are shared in every way, and sums along any axes."""
+    draw = random.Random(seed)
+    count, size = draw.choice([2, 3, 6]), draw.choice([32, 40, 288])
+    shapes = [f"M {count} 1", f"{count} {size}", f"{size}", f"M 1 {size}", f"{count} 1", "M 1 1"]
+    shapes = [shapes[0], *draw.sample(shapes, 2)]
+    moves = [
+        lambda t: rms_norm(t, 1),
+        lambda t: torch.cat([t[..., 16:], t[..., :16:2], -t[..., 1:16:2]], -1),
+        lambda t: t.flatten(1).tanh().view(t.shape),
+        lambda t: t.softmax(-1),
+    ]
+    chosen, axes = draw.choices(moves, k=3), draw.choice([2, 1, (1, 2), 0, (0, 1)])
+
+    def run(x, w, *operands):
+        t = F.linear(x, w).unflatten(-1, (count, size))
+        for move, operand in zip(chosen, operands, strict=True):
+            t = move(t) * operand
+        return t, t.square().sum(axes)
+
+    specs = {f"operand{i}": f"{shape}; gain" for i, shape in enumerate(shapes)}
+    return Block(run, {"x": "M H", "w": f"{count * size} H; weight", **specs})
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_parts_compute_what_the_plan_does(seed, emulated, monkeypatch):
+    block = random_block(seed)
+    schedule, tensors = planned(block, torch.bfloat16), block.tensors(torch.bfloat16)
+    got = results(runner(schedule), tensors)
+    passes = [reference.executor(x, lowering.symbols(schedule)) for x in schedule.passes]
+    monkeypatch.setattr(function, "executors", lambda *_: passes)
+    function.bind.cache_clear()
+    for ours, planned_value in zip(got, results(runner(schedule), tensors), strict=True):
+        size = planned_value.float().norm() + 0.1  # a scale before a norm has a gradient near 0
+        assert (ours - planned_value).float().norm() <= 0.01 * size
