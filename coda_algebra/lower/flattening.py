@@ -15,8 +15,10 @@ from coda_algebra.ir import Node, Size
 from coda_algebra.ir.steps import Step, guarded
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
-from coda_algebra.lower.expressions import has_spelling
+from coda_algebra.lower.expressions import has_spelling, varies
 from coda_algebra.lower.flat import Refused
+
+_EXACT = 2**24  # float32 holds every integer up to this
 
 
 @dataclass(frozen=True)
@@ -219,9 +221,12 @@ class Flattener:
     def _reduce(self, node: Node, lead: int) -> Node:
         source, first = node.inputs[0], min(node.attrs[0])
         x = self(source, lead)
+        size, inner = count(source.shape[first:]), count(node.shape[first:])
+        if (node.op, inner, x.dtype) == ("max", 1, torch.int64) and _is_position(x):
+            top = flat.fold("max", flat.elementwise("cast", [x], (), torch.float32), size)
+            return flat.elementwise("cast", [top], (), x.dtype)
         if x.dtype != torch.float32:
             raise Refused("it reduces integers along a row")
-        size, inner = count(source.shape[first:]), count(node.shape[first:])
         if inner == 1:
             return flat.fold(node.op, x, size)
         if size > 8 * inner or count(node.shape[first : max(node.attrs[0])]) != 1:
@@ -231,6 +236,15 @@ class Flattener:
             op = "add" if node.op == "sum" else "maximum"
             parts[0] = flat.elementwise(op, [parts[0], part], (), x.dtype)
         return parts[0]
+
+
+def _is_position(x: Node) -> bool:
+    """Whether an integer is a choice among columns' numbers, which float32 holds exactly."""
+    if x.op in ("neg", "where", "widen"):
+        return all(map(_is_position, x.inputs[-2:]))
+    if x.op == "index":
+        return bool(x.attrs[1] + flat.width(x) <= _EXACT)
+    return x.op == "const" and not varies(x) and abs(x.attrs[0]) <= _EXACT
 
 
 @functools.lru_cache(maxsize=4096)

@@ -98,3 +98,13 @@ def test_gelu_keeps_float32s_accuracy_over_the_whole_range(approximate, device):
         for y in (ca.compile(block)(x, a, w), block(x.double(), a, w))
     )
     torch.testing.assert_close(found, wanted, rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+def test_the_first_of_equal_extremes_is_found_by_a_kernel(extreme, device, emulated):
+    def best(x, w):
+        return tuple(extreme(F.linear(x, w), -1))
+
+    x, w = (torch.randint(-2, 3, (n, 16)).to(device, torch.bfloat16) for n in (77, 5003))
+    assert "Unfused" not in ca.plan(best, x, w).source()
+    torch.testing.assert_close(ca.compile(best)(x, w), best(x, w), rtol=0, atol=0)
