@@ -12,7 +12,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
-from coda_algebra.ir.steps import Kind, Step
+from coda_algebra.ir.steps import Kind, Step, is_row_statistic
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.head_rows import HeadRows, layouts
 
@@ -125,8 +125,7 @@ class _Divider:
         if self.later.add((value,)):
             return value
         if value.op == "cat" and value.attrs[0] == 1:
-            pieces = (_uncast(x, self.given) or self._placed(x) for x in value.inputs)
-            return ir.cat(list(pieces), 1)
+            return ir.cat([self._piece(x) for x in value.inputs], 1)
         for layout in layouts(ir.topological([value], stop=self.given)):
             if layout not in self.by_head:
                 rows = HeadRows(self.given, *layout)
@@ -138,6 +137,13 @@ class _Divider:
                     return result
         self.unfused.append(value)
         return value
+
+    def _piece(self, value: Node) -> Node:
+        """A piece that is in memory is joined as it lies, unless it is partials to merge."""
+        source = _uncast(value, self.given)
+        if source and is_row_statistic(source):
+            return self._placed(ir.build.make("cast", [source]))
+        return source or self._placed(value)
 
 
 def _uncast(value: Node, given: Container[Node]) -> Node | None:

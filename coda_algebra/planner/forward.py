@@ -12,17 +12,34 @@ from coda_algebra.planner.dependence import AT_ONCE, Levels, since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.heads import find_heads, widens
 from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first, unscaled
+from coda_algebra.planner.roles import Role, in_rows, role_of
 from coda_algebra.planner.schedule import IndexCheck
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
+_MOST_TERMS = 16  # each is a stream of its own for the kernel that adds them
+
 
 def reparameterize(program: Derivation) -> Derivation:
     """Return the same forward, with statistics waited for as late as possible."""
-    program = program.exhaust(lambda _: broadcasts_last).exhaust(chains).exhaust(slices_first)
+    program = program.exhaust(lambda _: broadcasts_last).sweep(_short_sums)
+    program = program.exhaust(chains).exhaust(slices_first)
     program = program.exhaust(_earlier_reductions)
     program = program.exhaust(_delayed_scales).exhaust(slices_first)
     return program.exhaust(_rows_first).exhaust(chains)
+
+
+def _short_sums(node: Node, rebuilt: Node) -> Rewrite | None:
+    """Groups that no tile holds together, such as weighted experts, are added as they are made.
+
+    PyTorch sums a value in memory as well. A GEMM's result would need an accumulator per term.
+    """
+    if node.op != "sum" or role_of(node) is not Role.FOREIGN or not in_rows(x := node.inputs[0]):
+        return None
+    products = (y for y in since_last_gemms(x) if y.op == "matmul" and in_rows(y))
+    multiplied = any(width(y) >= width(x) for y in products)
+    pays = viewed(x).inputs and not multiplied and x.shape[1] <= _MOST_TERMS
+    return reductions.term_by_term(rebuilt) if pays else None
 
 
 def _rows_first(program: Derivation) -> Rewriter:

@@ -37,6 +37,8 @@ def in_row_form(program: Derivation) -> Derivation:
         layout = layouts.get(node)
         if layout is None or not rebuilt.inputs or is_constant(node):
             return None
+        if node.op in ("sum", "max"):
+            layout = _of_reduction(node, layout, layouts.get(node.inputs[0], layout))
         if rebuilt.op != "reshape":
             return None if rebuilt.op in ("matmul", "permute") else row_form(rebuilt, layout)
         # Reshapes cancel by themselves, unless a permutation stands between them.
@@ -51,6 +53,13 @@ def in_row_form(program: Derivation) -> Derivation:
         return row_form(rebuilt, layout, source)
 
     return program.sweep(flatten)
+
+
+def _of_reduction(node: Node, own: Layout, source: Layout) -> Layout:
+    """A reduced axis of columns has a size of 1, and so may have been taken for one of rows."""
+    axes = set(node.attrs[0])
+    follows_rows = all(axis < min(axes) for axis in source.rows)
+    return source if follows_rows and not axes.isdisjoint(own.rows) else own
 
 
 def infer_layouts(program: Derivation) -> Mapping[Node, Layout]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -122,6 +123,22 @@ def rows_after_columns(node: Node) -> Node | None:
     if node.op != "sum" or node.rank < 2 or ir.product(node.shape) != 1:
         return None
     return ir.sum(row_sum(node.inputs[0]), 0)
+
+
+def _short_sums() -> list[Node]:
+    return [ir.sum(variable("x", f"M {count} D"), 1) for count in (2, 3)]
+
+
+@law("term by term", _short_sums)
+def term_by_term(node: Node) -> Node | None:
+    """A sum over a few wide groups of columns adds them one by one, which splits into tiles."""
+    if (
+        node.op != "sum"
+        or node.attrs[0] != (1,)
+        or not isinstance(count := node.inputs[0].shape[1], int)
+    ):
+        return None
+    return functools.reduce(ir.add, (ir.slice(node.inputs[0], 1, i, i + 1) for i in range(count)))
 
 
 def _labels() -> Node:

@@ -5,13 +5,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import Block, heads, rms_norm
+from blocks import RAGGED, Block, heads, rms_norm
 from models.parity import assert_matches
-from planner.harness import planned, results, runner
+from planner.harness import kinds, planned, results, runner
 
 import coda_algebra as ca
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device import build
+from coda_algebra.planner.verification import verify_schedules
 from coda_algebra.runtime import function, gpu, reference
 
 BLOCKS = {}
@@ -75,6 +76,12 @@ def one_normalised_head(x, w, scale):
     return normed[:, :, 0] * 2, normed * scale
 
 
+@block(experts="B S 8 H", weights="B S 8 1", **START, w="F H; weight")
+def experts_added_up(experts, weights, x, g, w):
+    h = x + (experts * weights).sum(2)
+    return h, F.linear(rms_norm(h, g), w)
+
+
 ODD_ROPE = Block(
     lambda x, w, wv, cos, sin: (
         turned(heads(F.linear(x, w), 80), cos, sin),
@@ -96,6 +103,13 @@ def test_kernels_do_all_the_work_as_accurately_as_eager(name, device, emulated):
     for batch, length in (2, 75), (1, 1), (3, 16):
         tensors = block.tensors(torch.bfloat16, device, B=batch, S=length)
         assert_matches(block.function, *tensors, fast=fast)
+
+
+def test_a_sum_over_experts_stores_none_of_its_terms():
+    schedule = planned(BLOCKS["experts_added_up"], torch.bfloat16)
+    assert (kinds(schedule.forward), kinds(schedule.backward).count("t")) == ("rg", 0)
+    assert all(x.shape[1:] != (8, RAGGED["H"]) for x in schedule.forward.steps[0].outputs)
+    assert verify_schedules([schedule])
 
 
 def test_the_parts_compile_without_a_gpu():
