@@ -17,7 +17,7 @@ from coda_algebra.planner.schedule import IndexCheck
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
-_MOST_TERMS = 16  # each is a stream of its own for the kernel that adds them
+_MOST_TERMS = 10  # a row kernel that adds many more runs out of registers
 
 
 def reparameterize(program: Derivation) -> Derivation:
