@@ -37,8 +37,9 @@ class Division(NamedTuple):
 
 
 def divided(step: Step, takes: Takes) -> Division | None:
-    """None if all of the step would still run unfused."""
-    if step.kind == "merge" or step.finish or isinstance(step, Part):
+    """None if all of the step would still run unfused, as a region of float32 products does."""
+    is_wide = any(x.op == "matmul" and x.dtype.itemsize > 2 for x in step.body)
+    if is_wide or step.kind == "merge" or step.finish or isinstance(step, Part):
         return None
     divider = _Divider(step, takes)
     for outputs in _inseparable(step):
@@ -148,10 +149,8 @@ class _Divider:
 
 def _uncast(value: Node, given: Container[Node]) -> Node | None:
     """The given value that this one only widens and narrows again."""
-    source = value
-    while (
-        source not in given and source.op == "cast" and source.dtype in (value.dtype, torch.float32)
-    ):
+    source, exact = value, (value.dtype, torch.float32)
+    while source not in given and source.op == "cast" and source.dtype in exact:
         source = source.inputs[0]
     return source if source in given and source.dtype == value.dtype else None
 
@@ -163,5 +162,5 @@ def _accumulators(body: Sequence[Node], outputs: Outputs) -> list[Node]:
         if node.op == "matmul" or (node.op == "add" and sums.issuperset(node.inputs)):
             sums.add(node)
     used = (x for node in body if node not in sums for x in node.inputs if x in sums)
-    wide = (ir.cast(x, torch.promote_types(x.dtype, torch.float32)) for x in used)
+    wide = (ir.cast(x, torch.float32) for x in used)
     return list(dict.fromkeys([*(x for x in outputs if x in sums), *wide]))

@@ -132,13 +132,10 @@ def _short_sums() -> list[Node]:
 @law("term by term", _short_sums)
 def term_by_term(node: Node) -> Node | None:
     """A sum over a few wide groups of columns adds them one by one, which splits into tiles."""
-    if (
-        node.op != "sum"
-        or node.attrs[0] != (1,)
-        or not isinstance(count := node.inputs[0].shape[1], int)
-    ):
+    if node.op != "sum" or node.attrs[0] != (1,) or not isinstance(node.inputs[0].shape[1], int):
         return None
-    return functools.reduce(ir.add, (ir.slice(node.inputs[0], 1, i, i + 1) for i in range(count)))
+    (x,) = node.inputs
+    return functools.reduce(ir.add, (ir.slice(x, 1, i, i + 1) for i in range(x.shape[1])))
 
 
 def _labels() -> Node:

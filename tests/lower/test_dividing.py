@@ -135,14 +135,15 @@ def test_pytorch_widens_only_the_columns_that_it_computes_with(emulated):
 
 
 @pytest.mark.parametrize(
-    ("block", "key", "words"),
+    ("block", "dtype", "key", "words"),
     [
-        (BLOCKS["pairs_taken_apart"], "divided_on_gpu", "several launches"),
-        (ODD_ROPE, "unfused_on_gpu", "unfused"),
+        (BLOCKS["pairs_taken_apart"], torch.bfloat16, "divided_on_gpu", "several launches"),
+        (BLOCKS["pairs_taken_apart"], torch.float32, "unfused_on_gpu", "unfused"),
+        (ODD_ROPE, torch.bfloat16, "unfused_on_gpu", "unfused"),
     ],
 )
-def test_the_plan_says_what_becomes_of_the_step(block, key, words):
-    plan = ca.plan(block.function, *block.tensors(torch.bfloat16))
+def test_the_plan_says_what_becomes_of_the_step(block, dtype, key, words):
+    plan = ca.plan(block.function, *block.tensors(dtype))
     (step,) = (x for x in plan.to_dict()["forward"] if x["kind"] == "gemm")
     assert [name for name in step if name.endswith("_on_gpu")] == [key]
     assert f"{words}: {step[key]}" in str(plan)
