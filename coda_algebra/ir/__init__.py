@@ -66,7 +66,7 @@ from coda_algebra.ir.composites import (
 )
 from coda_algebra.ir.constants import format_value
 from coda_algebra.ir.evaluation import apply, evaluate
-from coda_algebra.ir.graph import Graph, rebuild, resized, substitute
+from coda_algebra.ir.graph import Graph, like, rebuild, resized, substitute
 from coda_algebra.ir.node import Node, Where, dtype_name, topological
 from coda_algebra.ir.primitives import PRIMITIVES, Primitive, is_elementwise
 from coda_algebra.ir.printing import format_graph, formula, name_nodes
@@ -123,6 +123,7 @@ __all__ = [
     "iota",
     "is_elementwise",
     "le",
+    "like",
     "log",
     "log_softmax",
     "logical_and",

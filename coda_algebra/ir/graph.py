@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from coda_algebra.ir import build
 from coda_algebra.ir.constants import exact
 from coda_algebra.ir.node import Node, topological
 from coda_algebra.ir.printing import format_graph
-from coda_algebra.ir.sizes import Size, as_shape, replaced
+from coda_algebra.ir.sizes import Shape, Size, as_shape, replaced
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,14 @@ def rebuild(node: Node, inputs: Sequence[Node]) -> Node:
             return build.max(inputs[0], node.attrs[0], first="first" in node.attrs)
     rebuilt: Node = getattr(build, _BUILDER_NAMES.get(node.op, node.op))(*inputs, *node.attrs)
     return rebuilt
+
+
+def like(
+    node: Node, inputs: Sequence[Node], shape: Shape | None = None, dtype: torch.dtype | None = None
+) -> Node:
+    """Like `rebuild`, but nothing is simplified, so it passes over no value that a step stores."""
+    shape = node.shape if shape is None else shape
+    return build.make(node.op, inputs, node.attrs, shape, dtype or node.dtype)
 
 
 def substitute(outputs: Iterable[Node], mapping: Mapping[Node, Node]) -> tuple[Node, ...]:

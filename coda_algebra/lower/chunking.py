@@ -29,14 +29,11 @@ def on_a_chunk(loop: Loop) -> tuple[list[Step], dict[Node, Node]]:
     for node in ir.topological([x for step in loop.steps for x in step.outputs], stop=new):
         if node in new:
             continue
-        operands = [new[x] for x in node.inputs]
+        operands, shape = [new[x] for x in node.inputs], node.shape
         cut = node.op == "expand" or (node.op == "reshape" and ROWS in operands[0].shape)
-        if cut and node.shape[:1] == (whole,):
-            new[node] = getattr(ir, node.op)(operands[0], (ROWS, *node.shape[1:]))
-        elif node.op == "cast":  # even to the same dtype: that is how a merged value is stored
-            new[node] = ir.build.make("cast", operands, dtype=node.dtype)
-        else:
-            new[node] = ir.rebuild(node, operands)
+        if cut and shape[:1] == (whole,):
+            shape = ROWS, *shape[1:]
+        new[node] = ir.like(node, operands, shape=shape)
 
     def moved(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         return tuple(new.get(x, x) for x in nodes)

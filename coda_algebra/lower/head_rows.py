@@ -81,7 +81,7 @@ class HeadRows:
         elif node.op != "expand" and not ir.is_elementwise(node.op):
             raise Refused(f"its `{node.op}` is not laid out by head")
         operands = [self._rows(x, _own_parts(x, cuts)) for x in node.inputs]
-        return make(node.op, operands, node.attrs, shape, node.dtype)
+        return ir.like(node, operands, shape)
 
     def _cuts(self, node: Node, parts: int) -> list[int]:
         """Into how many parts each axis of columns is cut, from the outermost on."""

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from coda_algebra.ir import Node, Shape, Size
-from coda_algebra.ir.steps import viewed
+from coda_algebra.ir.steps import VIEWS, viewed
 from coda_algebra.lower import spelling
 from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.flattening import Matrix
@@ -88,6 +88,7 @@ class Scope:
             return f'merged({rows}, "{how}").view({self.shape(node.shape)}).to({node.dtype})'
         if node in self.matrices or node.op == "reshape":
             return self._reshaped(node, node.shape)
+        assert node.op in (*VIEWS, "const", "cat", "sum"), f"{node} is read but was not stored"
         operands = [self.value(x) for x in node.inputs]
         return spelling.expression(node, operands, str(node.dtype), self.size)
 

@@ -5,7 +5,7 @@ Each conversion is a pass over memory, so columns that are only moved keep their
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 import torch
 
@@ -31,23 +31,18 @@ def widened(step: Step, unrounded: Container[Node]) -> list[Node]:
         if not node.inputs:
             value = node
         elif node.op == "matmul" and node.rank == 2 and given >= set(node.inputs):
-            value = _like(node, node.inputs, _wide(node.dtype))
+            value = ir.like(node, node.inputs, dtype=_wide(node.dtype))
         elif node.op == "cast" and node.dtype.is_floating_point and first.dtype.is_floating_point:
             value = cheapest[first]
         elif node.op in _SELECTIONS:
             source = wide(first) if first in computed_with else cheapest[first]
-            value = _like(node, [source], source.dtype)
+            value = ir.like(node, [source], dtype=source.dtype)
         else:
-            value = _like(node, [*map(wide, node.inputs)], _wide(node.dtype))
+            value = ir.like(node, [*map(wide, node.inputs)], dtype=_wide(node.dtype))
         cheapest[node] = ir.cast(value, node.dtype) if node in step.rounded else value
     return [
         wide(x) if x in unrounded else _narrowed(cheapest[x], x.dtype, given) for x in step.outputs
     ]
-
-
-def _like(node: Node, operands: Sequence[Node], dtype: torch.dtype) -> Node:
-    """The builders would simplify, and might pass over a value that is stored."""
-    return ir.build.make(node.op, operands, node.attrs, node.shape, dtype)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -59,6 +54,6 @@ def _narrowed(value: Node, dtype: torch.dtype, given: Container[Node]) -> Node:
     if value.dtype == dtype or value in given:
         return ir.cast(value, dtype)
     if value.op in ("cat", "reshape"):
-        return _like(value, [_narrowed(x, dtype, given) for x in value.inputs], dtype)
+        return ir.like(value, [_narrowed(x, dtype, given) for x in value.inputs], dtype=dtype)
     was_narrow = value.op == "cast" and value.inputs[0].dtype == dtype
     return value.inputs[0] if was_narrow else ir.cast(value, dtype)

@@ -8,13 +8,14 @@ import sys
 
 import pytest
 import torch
-from blocks import ALIGNED, BLOCKS
+import torch.nn.functional as F
+from blocks import ALIGNED, BLOCKS, Block
 from models.parity import assert_matches, error, results, widened
 
 import coda_algebra as ca
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.export import standalone
-from coda_algebra.planner import plan_region
+from coda_algebra.planner import Options, plan_region
 from coda_algebra.runtime import function, gpu
 
 PAPER = BLOCKS["paper"]
@@ -119,3 +120,17 @@ def test_an_exported_module_compiles_without_the_package(tmp_path):
     script = "import kernels as k; k._start_compiling()\n"
     script += "[x.load() for x in k.kernels_of(k).values()]"
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize("classes", [304, 301])
+def test_a_loop_reads_each_heads_gradient_where_it_was_stored(classes, device, emulated):
+    def losses(x, w1, w2, y1, y2):
+        heads = ((F.linear(x, w).float(), y) for w, y in ((w1, y1), (w2, y2)))
+        return tuple(F.cross_entropy(z, y, reduction="none") for z, y in heads)
+
+    weight, label = "V H; weight", "M; label"
+    block = Block(losses, {"x": "M H", "w1": weight, "w2": weight, "y1": label, "y2": label})
+    options = Options(loop_rows=256, kept_head_bytes=0)
+    schedule = plan_region(block.region(torch.bfloat16, H=64, V=classes, M=600), options)
+    tensors = block.tensors(torch.bfloat16, device, H=64, V=classes, M=600)
+    assert_matches(losses, *tensors, fast=bound(schedule))

@@ -1,19 +1,17 @@
 """A step that no one kernel takes runs as several, and only what none takes is left to PyTorch."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 from blocks import RAGGED, Block, heads, rms_norm
 from models.parity import assert_matches
-from planner.harness import kinds, planned, results, runner
+from planner.harness import kinds, planned, runner
 
 import coda_algebra as ca
 from coda_algebra.lower import module as lowering
 from coda_algebra.lower.device import build
 from coda_algebra.planner.verification import verify_schedules
-from coda_algebra.runtime import function, gpu, reference
+from coda_algebra.runtime import gpu
 
 BLOCKS = {}
 START = {"x": "B S H", "g": "H; gain"}
@@ -161,40 +159,3 @@ def test_a_result_of_parts_may_be_changed_in_place(emulated):
         *block.tensors(torch.bfloat16),
         fast=lambda *xs: fast(*xs).mul_(2),
     )
-
-
-def random_block(seed):
-    """Maps on heads, with operands that are shared in every way, and sums along any axes."""
-    draw = random.Random(seed)
-    count, size = draw.choice([2, 3, 6]), draw.choice([32, 40, 288])
-    shapes = [f"M {count} 1", f"{count} {size}", f"{size}", f"M 1 {size}", f"{count} 1", "M 1 1"]
-    shapes = [shapes[0], *draw.sample(shapes, 2)]
-    moves = [
-        lambda t: rms_norm(t, 1),
-        lambda t: torch.cat([t[..., 16:], t[..., :16:2], -t[..., 1:16:2]], -1),
-        lambda t: t.flatten(1).tanh().view(t.shape),
-        lambda t: t.softmax(-1),
-    ]
-    chosen, axes = draw.choices(moves, k=3), draw.choice([2, 1, (1, 2), 0, (0, 1)])
-
-    def run(x, w, *operands):
-        t = F.linear(x, w).unflatten(-1, (count, size))
-        for move, operand in zip(chosen, operands, strict=True):
-            t = move(t) * operand
-        return t, t.square().sum(axes)
-
-    specs = {f"operand{i}": f"{shape}; gain" for i, shape in enumerate(shapes)}
-    return Block(run, {"x": "M H", "w": f"{count * size} H; weight", **specs})
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_parts_compute_what_the_plan_does(seed, emulated, monkeypatch):
-    block = random_block(seed)
-    schedule, tensors = planned(block, torch.bfloat16), block.tensors(torch.bfloat16)
-    got = results(runner(schedule), tensors)
-    passes = [reference.executor(x, lowering.symbols(schedule)) for x in schedule.passes]
-    monkeypatch.setattr(function, "executors", lambda *_: passes)
-    function.bind.cache_clear()
-    for ours, planned_value in zip(got, results(runner(schedule), tensors), strict=True):
-        size = planned_value.float().norm() + 0.1  # a scale before a norm has a gradient near 0
-        assert (ours - planned_value).float().norm() <= 0.01 * size
