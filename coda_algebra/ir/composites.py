@@ -126,6 +126,11 @@ def first_position(mask: Node, axis: int) -> Node:
     return -b.max(-b.where(mask, positions(size, axis, mask.rank), size), axis)
 
 
+def position_of_max(x: Node, top: Node, axis: int) -> Node:
+    """Where `x` first reaches its maximum `top`. As in PyTorch, a NaN is that maximum."""
+    return first_position(b.logical_or(b.eq(x, top), b.ne(x, x)), axis)
+
+
 def scatter_sum(values: Node, index: Node, axis: int, size: Size) -> Node:
     """Add each value at its index along `axis`, into zeros of that `size`: gather's transpose."""
     if index.shape[axis] == 1:

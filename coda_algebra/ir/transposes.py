@@ -13,11 +13,10 @@ from coda_algebra.ir.sizes import Size, as_size
 
 def of_max(node: Node, grad: Node, which: int) -> Node:
     (x,), axes = node.inputs, node.attrs[0]
-    at_top = b.eq(x, node)
     if "first" in node.attrs:
         (axis,) = axes
-        winner = c.first_position(at_top, axis)
-        return c.scatter_sum(grad, winner, axis, x.shape[axis])
+        return c.scatter_sum(grad, c.position_of_max(x, node, axis), axis, x.shape[axis])
+    at_top = b.eq(x, node)
     return b.where(at_top, grad / b.sum(b.cast(at_top, grad.dtype), axes), 0)
 
 

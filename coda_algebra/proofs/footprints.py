@@ -95,6 +95,8 @@ def _mix(node: Node, operands: Sequence[Footprint]) -> Mix:
     # An element is the maximum if it is its tile's, and that is the row's: so argmax merges.
     if node.op == "eq" and node.inputs[1].op == "max" and node.inputs[1].inputs == node.inputs[:1]:
         return common & (Mix.PRODUCT | Mix.SEPARABLE)
+    if node.op == "or" and node.inputs[1].op == "ne" and len(set(node.inputs[1].inputs)) == 1:
+        return common  # a test for NaN, which no real number passes
     if node.op == "where" and not any(branch.waits_for for branch in operands[1:]):
         return common & (Mix.PRODUCT | Mix.SEPARABLE)
     if (node.op == "exp" and Mix.SUM in common) or (node.op == "pow" and Mix.PRODUCT in common):

@@ -107,4 +107,7 @@ def test_the_first_of_equal_extremes_is_found_by_a_kernel(extreme, device, emula
 
     x, w = (torch.randint(-2, 3, (n, 16)).to(device, torch.bfloat16) for n in (77, 5003))
     assert "Unfused" not in ca.plan(best, x, w).source()
-    torch.testing.assert_close(ca.compile(best)(x, w), best(x, w), rtol=0, atol=0)
+    fast = ca.compile(best)
+    torch.testing.assert_close(fast(x, w), best(x, w), rtol=0, atol=0)
+    w[[700, 4000]] = torch.nan
+    torch.testing.assert_close(fast(x, w), best(x, w), rtol=0, atol=0, equal_nan=True)

@@ -81,7 +81,7 @@ translates("all")(_reduction(lambda x, axes: b.logical_not(_any(b.logical_not(x)
 @translates("max.dim")
 def _max_and_position(x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
     top = b.max(x, dim, first=True)
-    position = c.first_position(b.eq(x, top), dim)
+    position = c.position_of_max(x, top, dim)
     return (top, position) if keepdim else (c.squeeze(top, dim), c.squeeze(position, dim))
 
 
