@@ -61,9 +61,9 @@ def _tensor(shape, kind, classes):
 BLOCKS = {}
 
 
-def block(**specs):
+def block(table=BLOCKS, /, **specs):
     def register(function):
-        BLOCKS[function.__name__] = Block(function, specs)
+        table[function.__name__] = Block(function, specs)
         return function
 
     return register

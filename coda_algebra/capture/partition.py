@@ -15,7 +15,14 @@ from torch import fx
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment, is_weight_product
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import is_parameter, is_pick, operands, storages, tensors
+from coda_algebra.capture.values import (
+    is_parameter,
+    is_pick,
+    is_trained,
+    operands,
+    storages,
+    tensors,
+)
 from coda_algebra.ir import Node
 
 PREPARATION = "it prepares masks, tables or labels, and reads no activation or weight"
@@ -105,18 +112,14 @@ def _scatters_its_gradient(node: fx.Node, fragment: Fragment) -> bool:
     """A region would compare every index with every position, and store each comparison."""
     picked = set(ir.topological(fragment.spread_picks))
     sources = (x for own, x in zip(fragment.inputs, operands(node), strict=False) if own in picked)
-    return _is_trained(node) and any(map(_is_trained, sources))
-
-
-def _is_trained(node: fx.Node) -> bool:
-    return any(x.requires_grad for x in tensors(node))
+    return is_trained(node) and any(map(is_trained, sources))
 
 
 def _is_free_slice(node: fx.Node, fragment: Fragment) -> bool:
     """Whether a call takes part of a table. Without a gradient, that costs PyTorch nothing."""
     if not (fragment.only_moves and fragment.uses("slice")):
         return False
-    return not _is_trained(node) and not is_parameter(operands(node)[0])
+    return not is_trained(node) and not is_parameter(operands(node)[0])
 
 
 def _connect(program: Program, reasons: dict[fx.Node, str]) -> list[Group]:

@@ -12,7 +12,7 @@ from coda_algebra.capture.origins import origin
 from coda_algebra.capture.partition import PREPARATION
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.symbols import elements, hint
-from coda_algebra.capture.values import example, op_name, operands, tensors
+from coda_algebra.capture.values import example, is_trained, op_name, operands, tensors
 from coda_algebra.planner import Unfused
 
 
@@ -42,7 +42,7 @@ def _entry(name: str, reason: str, nodes: Sequence[fx.Node], program: Program) -
         origin(nodes[0]),
         sum(elements(x) * x.itemsize for x in moved),
         sum(_flops(node, program) for node in nodes),
-        any(x.requires_grad for node in nodes for x in tensors(node)),
+        any(map(is_trained, nodes)),
     )
 
 

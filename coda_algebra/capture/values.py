@@ -46,6 +46,11 @@ def is_plain(value: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided
 
 
+def is_trained(node: fx.Node) -> bool:
+    """Whether any of the node's tensors requires a gradient."""
+    return any(x.requires_grad for x in tensors(node))
+
+
 def is_parameter(node: fx.Node) -> bool:
     value = example(node)
     return isinstance(value, torch.nn.Parameter) or getattr(value, "_is_param", False)

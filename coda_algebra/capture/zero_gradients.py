@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from coda_algebra import ir
 from coda_algebra.capture.boundary import Cut
 from coda_algebra.capture.program import Program
-from coda_algebra.capture.values import is_pick, op_name, operands, tensors
+from coda_algebra.capture.values import is_pick, is_trained, op_name, operands
 
 Run = Callable[..., tuple[Tensor, ...]]
 
@@ -20,7 +20,7 @@ def eager_links(cut: Cut, program: Program) -> list[frozenset[int]]:
     """For each output, the inputs that eager's backward reaches from it."""
     reached = {node: frozenset([i]) for i, node in enumerate(cut.inputs)}
     for node in cut.members:
-        is_tracked = node not in program.untracked and any(x.requires_grad for x in tensors(node))
+        is_tracked = node not in program.untracked and is_trained(node)
         sources = _read(node, program) if is_tracked else []
         reached[node] = frozenset().union(*(reached[x] for x in sources))
     return [reached[node] for node in cut.outputs]

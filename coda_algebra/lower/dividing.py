@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import networkx as nx
 import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.steps import Kind, Step, is_row_statistic
+from coda_algebra.lower.choosing import Lowered
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.head_rows import HeadRows, layouts
+from coda_algebra.lower.segments import linked
 
 Outputs = tuple[Node, ...]
 Takes = Callable[[Step], bool]
@@ -36,12 +38,12 @@ class Division(NamedTuple):
     is_fused: bool  # if not, PyTorch runs the last part
 
 
-def divided(step: Step, takes: Takes) -> Division | None:
+def divided(step: Step, lower: Callable[[Step], Lowered]) -> Division | None:
     """None if all of the step would still run unfused, as a region of float32 products does."""
     is_wide = any(x.op == "matmul" and x.dtype.itemsize > 2 for x in step.body)
     if is_wide or step.kind == "merge" or step.finish or isinstance(step, Part):
         return None
-    divider = _Divider(step, takes)
+    divider = _Divider(step, functools.cache(lambda part: not isinstance(lower(part), Refused)))
     for outputs in _inseparable(step):
         divider.place(outputs)
     return divider.division()
@@ -53,13 +55,9 @@ def _inseparable(step: Step) -> list[Outputs]:
     compared = ir.topological([x for x in step.body if x.op == "max"], stop=given)
     ties = {x for x in compared if x.shape[:1] != (1,) and ir.product(x.shape[1:]) != 1}
     ties.update(x for x in step.body if x.op in ("matmul", "max"))
-    graph = nx.Graph()
-    for i, output in enumerate(step.outputs):
-        graph.add_node(i)
-        nodes = ir.topological([output], stop=given)
-        graph.add_edges_from((i, x) for x in nodes if x in ties and x not in given)
-    groups = (sorted(i for i in x if isinstance(i, int)) for x in nx.connected_components(graph))
-    return [tuple(step.outputs[i] for i in group) for group in sorted(groups)]
+    ties -= given
+    own = [ties.intersection(ir.topological([x], stop=given)) for x in step.outputs]
+    return [tuple(group) for group in linked(step.outputs, own)]
 
 
 def _part(step: Step, outputs: Outputs, given: Container[Node]) -> Part:

@@ -95,14 +95,11 @@ class Host:
             self._cut_chunks(step, copies)
             kernel = kernels[step] if kernels else self._lower(step, scope.stored)
             refused = isinstance(kernel, Refused) and not kernels
-            if division := refused and divided(step, self._takes):
+            if division := refused and divided(step, lambda part: self._lower(part, scope.stored)):
                 scope.code.add(f"# In parts, since {' '.join(str(kernel).split())}.")
                 self._parts(step, division)
             else:
                 self._step(step, kernel)
-
-    def _takes(self, step: Step) -> bool:
-        return not isinstance(self._lower(step, self.scope.stored), Refused)
 
     def _parts(self, step: Step, division: Division) -> None:
         scope, (parts, results, _) = self.scope, division

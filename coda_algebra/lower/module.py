@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -163,14 +164,10 @@ class Refusal(NamedTuple):
 
 def refusal(step: Step, in_loop: bool = False) -> Refusal | None:
     """What becomes of the step on a GPU, unless it runs as planned."""
-    stored = dict.fromkeys(map(viewed, step.inputs))
-
-    def takes(part: Step) -> bool:
-        return not isinstance(lowered(part, stored, {}), Refused)
-
-    if not isinstance(kernel := lowered(step, stored, {}), Refused):
+    lower = functools.partial(lowered, stored=dict.fromkeys(map(viewed, step.inputs)), lows={})
+    if not isinstance(kernel := lower(step), Refused):
         return None
-    division = None if in_loop else divided(step, takes)
+    division = None if in_loop else divided(step, lower)
     return Refusal(str(kernel), division is not None and division.is_fused)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import networkx as nx
 import torch
@@ -22,6 +22,8 @@ from coda_algebra.lower.flattening import Flattener, Matrix, count, storage
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
 _TOTALS = ir.Where(lambda node: node.op == "total")
+
+Item = TypeVar("Item")
 
 
 class Partials(NamedTuple):
@@ -185,24 +187,30 @@ def _level(value: Node) -> int:
     return levels[value]
 
 
+def linked(items: Sequence[Item], ties: Sequence[Iterable[Hashable]]) -> list[list[Item]]:
+    """The items in groups, in order. Any two that have a tie in common share a group."""
+    graph = nx.Graph()
+    for i, own in enumerate(ties):
+        graph.add_node(i)
+        graph.add_edges_from((i, ("tie", x)) for x in own)
+    groups = (sorted(i for i in x if isinstance(i, int)) for x in nx.connected_components(graph))
+    return [[items[i] for i in group] for group in sorted(groups)]
+
+
 def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
     """Sinks go together where they would otherwise load or multiply the same thing twice."""
-    graph = nx.Graph()
-    for i, sink in enumerate(sinks):
+    ties: list[list[Hashable]] = []
+    for sink in sinks:
         level = _level(sink.value)
         if level and domain == "gemm":
             raise Refused("its epilogue uses a reduction of the whole row")
         shared = [x for x in flat.leaves([sink.value]) if tall(x) or domain == "columns"]
         if domain == "gemm" and any(x.op == "product" for x in shared):
             shared = [x for x in shared if x.op == "product"]
-        graph.add_node(i)
-        graph.add_edges_from((i, (x, level)) for x in shared)
+        ties.append([(x, level) for x in shared])
         if width(sink.value) == 1:  # values per row all go together
-            graph.add_edge(i, ("per row", level))
-    parts = [
-        sorted(i for i in part if isinstance(i, int)) for part in nx.connected_components(graph)
-    ]
-    groups = [[sinks[i] for i in part] for part in sorted(parts)]
+            ties[-1].append(("per row", level))
+    groups = linked(sinks, ties)
     if domain != "gemm":
         return groups
     reads = [set(flat.leaves(sink.value for sink in group)) for group in groups]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import RAGGED, Block, heads, rms_norm
+from blocks import RAGGED, Block, block, heads, rms_norm
 from models.parity import assert_matches
 from planner.harness import kinds, planned, runner
 
@@ -17,14 +17,6 @@ BLOCKS = {}
 START = {"x": "B S H", "g": "H; gain"}
 
 
-def block(**specs):
-    def register(function):
-        BLOCKS[function.__name__] = Block(function, specs)
-        return function
-
-    return register
-
-
 def turned(x, cos, sin):
     """RoPE on the first columns of each head."""
     size = cos.shape[-1]
@@ -32,49 +24,49 @@ def turned(x, cos, sin):
     return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], -1)
 
 
-@block(**START, w="F H; weight", w1="1 H; weight", w6="6 H; weight", b="6")
+@block(BLOCKS, **START, w="F H; weight", w1="1 H; weight", w6="6 H; weight", b="6")
 def narrow_siblings(x, g, w, w1, w6, b):
     n = rms_norm(x, g)
     return F.silu(F.linear(n, w)), F.linear(n, w1).sigmoid(), F.logsigmoid(F.linear(n, w6, b))
 
 
-@block(**START, w="F H; weight", wr="8 H; weight", w1="1 H; weight")
+@block(BLOCKS, **START, w="F H; weight", wr="8 H; weight", w1="1 H; weight")
 def router_and_gate(x, g, w, wr, w1):
     n = rms_norm(x, g)
     return F.silu(F.linear(n, w)), F.linear(n, wr).softmax(-1), F.linear(n, w1).sigmoid()
 
 
-@block(**START, w="576 H; weight", cos="S 32; table", sin="S 32; table")
+@block(BLOCKS, **START, w="576 H; weight", cos="S 32; table", sin="S 32; table")
 def pairs_taken_apart(x, g, w, cos, sin):
     plain, paired = heads(F.linear(rms_norm(x, g), w), 192).split([128, 64], -1)
     u, v = paired[..., ::2], paired[..., 1::2]
     return torch.cat([plain, u * cos - v * sin, v * cos + u * sin], -1)
 
 
-@block(**START, w="1024 H; weight", gq="256; gain", cos="S 32; table", sin="S 32; table")
+@block(BLOCKS, **START, w="1024 H; weight", gq="256; gain", cos="S 32; table", sin="S 32; table")
 def query_beside_its_gate(x, g, w, gq, cos, sin):
     q, gate = heads(F.linear(rms_norm(x, g), w), 512).chunk(2, -1)
     return turned(rms_norm(q, gq), cos, sin), gate
 
 
-@block(a="B S 5 64", x="B S H", wg="5 H; weight", wo="H 320; weight")
+@block(BLOCKS, a="B S 5 64", x="B S H", wg="5 H; weight", wo="H 320; weight")
 def gate_per_head(a, x, wg, wo):
     return x + F.linear((a * F.linear(x, wg).sigmoid()[..., None]).flatten(2), wo)
 
 
-@block(y="B S 16 64", decay="B S 16 1", z="B S 1024", g="1024; gain", w="H 1024; weight")
+@block(BLOCKS, y="B S 16 64", decay="B S 16 1", z="B S 1024", g="1024; gain", w="H 1024; weight")
 def heads_within_groups(y, decay, z, g, w):
     gated = (y * decay.sigmoid()).flatten(2) * F.silu(z)
     return F.linear(rms_norm(gated.unflatten(-1, (2, 512)), 1).flatten(2) * g, w)
 
 
-@block(x="B S H", w="128 H; weight", scale="B S 2 1")
+@block(BLOCKS, x="B S H", w="128 H; weight", scale="B S 2 1")
 def one_normalised_head(x, w, scale):
     normed = rms_norm(F.linear(x, w).unflatten(-1, (2, 64)), 1)
     return normed[:, :, 0] * 2, normed * scale
 
 
-@block(experts="B S 8 H", weights="B S 8 1", **START, w="F H; weight")
+@block(BLOCKS, experts="B S 8 H", weights="B S 8 1", **START, w="F H; weight")
 def experts_added_up(experts, weights, x, g, w):
     h = x + (experts * weights).sum(2)
     return h, F.linear(rms_norm(h, g), w)
