@@ -183,6 +183,11 @@ class Kernel(kernel.Kernel):
         bits = self.given[x.buffer].float().view(torch.int32) + (self._low(x).int() << 8)
         return bits.view(torch.float32)
 
+    def _parts(self, x, rows):
+        """The partial that each row goes into."""
+        rows = torch.arange(rows)
+        return rows // operands.STRIP + (rows // self.given[x.each.buffer] if x.each else 0)
+
     def _read(self, x, index):
         if isinstance(x, Number):
             return torch.tensor([[self.given[x.buffer]]])
@@ -191,9 +196,15 @@ class Kernel(kernel.Kernel):
         )
         if isinstance(x, RowPartials):
             return kernel.merged(buffer[: x.count * (1 + (x.how == "sumexp"))], x.how)[:, None]
-        if isinstance(x, ColumnPartials):
+        if isinstance(x, ColumnPartials) and x.each:
+            parts = self._parts(x, self.rows * self.given[x.each.buffer])
+            own = parts.view(self.rows, -1)
+            buffer = torch.stack([buffer[row[0] : row[-1] + 1].sum(0) for row in own])
+        elif isinstance(x, ColumnPartials):
             buffer = buffer.sum(0, keepdim=True)
-        if getattr(x, "cyclic", False):
+        elif getattr(x, "each", None):
+            buffer = buffer[torch.arange(self.rows) // self.given[x.each.buffer] % len(buffer)]
+        elif getattr(x, "cyclic", False):
             buffer = buffer[torch.arange(self.rows) % len(buffer)]
         if getattr(x, "scattered", False):
             order = self.given[self.chunk.order][self.given[operands.FIRST_ROW.buffer] :]
@@ -232,13 +243,15 @@ class Kernel(kernel.Kernel):
                     buffer[x.count + i] = (part - buffer[i, :, None]).exp().nan_to_num(0).sum(1)
             return
         if isinstance(x, ColumnPartials):
-            value = torch.stack([strip.sum(0) for strip in value.split(operands.STRIP)])
+            parts = self._parts(x, len(value))
+            sums = torch.full((len(buffer), x.width), math.nan).index_fill(0, parts, 0)
+            value = sums.index_add(0, parts, value.float())
         if getattr(x, "adds", False) and self.given[operands.FIRST_ROW.buffer]:
             value = value + (self._refined(x) if x.low else buffer)[:, x.column :][:, : x.width]
         if getattr(x, "low", ""):
             gap = value.view(torch.int32) - value.bfloat16().float().view(torch.int32)
             self._low(x)[:] = (gap + 0x80).clamp(max=0x7FFF) >> 8
-        buffer[:, x.column : x.column + x.width] = value[:1] if isinstance(x, Columns) else value
+        buffer[:, x.column : x.column + x.width] = value[: len(buffer)]
 
 
 def imported(source):

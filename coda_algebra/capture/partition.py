@@ -10,12 +10,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from coda_algebra import ir
 from coda_algebra.capture.fragments import Fragment, is_weight_product
 from coda_algebra.capture.program import Program
+from coda_algebra.capture.symbols import elements, hint
 from coda_algebra.capture.values import (
+    example,
     is_parameter,
     is_pick,
     is_trained,
@@ -29,6 +31,7 @@ PREPARATION = "it prepares masks, tables or labels, and reads no activation or w
 _BATCHED = "both operands change from one batch entry to the next, so neither is a weight"
 _SCATTERS = "its gradient scatters several values into each row; picking one of each row fuses"
 _FEWEST_OPS = 4  # in a row kernel with no GEMM beside it
+_FEWEST_ELEMENTS = 1 << 22  # a shorter pass takes less time than the host needs to call a region
 
 
 @dataclass(eq=False)
@@ -171,14 +174,39 @@ def _reason_not_to_fuse(group: Group, program: Program) -> str:
 
 
 def _deserves_row_kernel(group: Group, program: Program) -> bool:
-    """Whether calls reduce rows of a fixed width and do other work too, as a norm does."""
+    """Whether calls reduce fixed rows and do more, as a norm does, or make several long passes."""
     neighbours = {x for node in group.members for x in (*node.all_input_nodes, *node.users)}
     calls = [program.fragments[x] for x in neighbours if x in program.fragments]
     if not all(call.has_only_weight_products for call in calls):
         return False  # attention written out: its rows are as long as the sequence
     nodes = [x for node in group.members for x in program.fragments[node].nodes]
     work = [x for x in nodes if x.op not in ("const", "reshape", "permute")]
-    return len(work) >= _FEWEST_OPS and any(map(_reduces_fixed_rows, work))
+    is_norm = len(work) >= _FEWEST_OPS and any(map(_reduces_fixed_rows, work))
+    return is_norm or _passes_saved(group, program) > 0
+
+
+def _passes_saved(group: Group, program: Program) -> int:
+    """Eager's passes over long tensors, less the kernel's own and a copy of each strided input."""
+    passes = [x for x in group.members if _is_long(x) and not program.is_view(x)]
+    passes += [x for x in group.members if _is_long(x) and program.fragments[x].writes]
+    read = {x for node in group.members for x in (node, *operands(node)) if _is_long(x)}
+    if not all(_has_whole_lines(example(x)) for x in read):
+        return 0
+    return len(passes) - 1 - sum(not _is_in_order(example(x)) for x in read - {*passes})
+
+
+def _is_long(node: fx.Node) -> bool:
+    return isinstance(x := example(node), Tensor) and x.ndim > 1 and elements(x) >= _FEWEST_ELEMENTS
+
+
+def _has_whole_lines(x: Tensor) -> bool:
+    width = x.shape[-1]
+    return isinstance(width, int) and width >= 32 and width % 8 == 0 and hint(x.stride(-1)) == 1
+
+
+def _is_in_order(x: Tensor) -> bool:
+    strides = [hint(x.stride(axis)) for axis in range(x.ndim) if hint(x.shape[axis]) > 1]
+    return strides == sorted(strides, reverse=True)
 
 
 def _reduces_fixed_rows(node: Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from coda_algebra.ir import Node, build, topological
+from coda_algebra.ir import Node, build, product, topological
 
 Kind = Literal["gemm", "merge", "rows", "torch"]
 VIEWS = ("reshape", "permute", "slice", "expand")
@@ -30,10 +30,10 @@ class Step:
 
     Outside `torch` steps, values are in row form: axis 0 counts rows (or is 1, for a value that
     all rows share), and the other axes have fixed sizes and count columns. An output of a kernel
-    that sums or maximises over every column, or over the rows, is stored as per-tile partials.
-    Any kernel merges a row's partials as it reads them; partials over rows need a `merge` step.
-    A merged value is stored as a `cast` of the reduction, even to its own dtype, so that each node
-    has one form in memory.
+    that sums or maximises over every column, or sums all rows or each sequence's, is stored as
+    per-tile partials. Any kernel merges a row's partials as it reads them; partials over rows need
+    a `merge` step. A merged value is stored as a `cast` of the reduction, even to its own dtype, so
+    that each node has one form in memory.
     """
 
     kind: Kind
@@ -80,7 +80,7 @@ class Step:
         """The outputs that are stored as per-tile partials."""
         if self.kind == "torch":
             return []
-        return [x for x in self.outputs if is_row_statistic(x) or is_column_statistic(x)]
+        return [x for x in self.outputs if is_row_statistic(x) or is_sum_of_rows(x)]
 
     def _uncast(self, node: Node) -> Node:
         while node.op == "cast" and node not in self.inputs:
@@ -129,6 +129,24 @@ def is_row_statistic(node: Node) -> bool:
 def is_column_statistic(node: Node) -> bool:
     """Whether the node sums over the rows, and perhaps over the leading column axes too."""
     return node.op == "sum" and 0 in node.attrs[0]
+
+
+def summed_by_sequence(node: Node) -> Node | None:
+    """The rows whose sum the node is, if it has one sum for every so many adjacent rows."""
+    if node.op != "sum" or node.attrs[0] != (1,) or is_row_statistic(node):
+        return None
+    (grouped,) = node.inputs
+    while grouped.op == "cast" and grouped.inputs[0].dtype.is_floating_point:
+        (grouped,) = grouped.inputs
+    if grouped.op != "reshape" or not grouped.dtype.is_floating_point:
+        return None
+    rows = product(grouped.shape[:2])
+    return grouped.inputs[0] if grouped.inputs[0].shape[:1] == (rows,) != node.shape[:1] else None
+
+
+def is_sum_of_rows(node: Node) -> bool:
+    """Whether the node sums over all rows, or over those of each sequence."""
+    return is_column_statistic(node) or summed_by_sequence(node) is not None
 
 
 def is_over_rows(node: Node) -> bool:

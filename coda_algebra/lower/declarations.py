@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from coda_algebra import ir
-from coda_algebra.ir import Node
-from coda_algebra.ir.steps import GUARD_MARGIN, Finish
+from coda_algebra.ir import Node, Size
+from coda_algebra.ir.steps import GUARD_MARGIN, Finish, summed_by_sequence
 from coda_algebra.lower import tiling as tilings
 from coda_algebra.lower.device import operands as op
 from coda_algebra.lower.expressions import VOCABULARY, function_source, varies
-from coda_algebra.lower.flat import Refused, tall, width
+from coda_algebra.lower.flat import Refused, is_tile, make, tall, width
 from coda_algebra.lower.flattening import Block, Matrix, storage
 from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Body, Group, Partials, Sink, Target
@@ -28,6 +28,11 @@ ORDER = Matrix(ir.input("order", (1, 1), torch.int64), 1, 1)
 
 def _unwritten(*operands: Any) -> None:
     """Stands in for a segment's function, which exists only once the source is imported."""
+
+
+def _length(total: Node) -> Size:
+    """The rows of each sequence that a sum is over, or 1 if it is over all rows."""
+    return total.inputs[0].shape[1] if summed_by_sequence(total) else 1
 
 
 class InLoop(NamedTuple):
@@ -178,11 +183,17 @@ class Declaration:
         box = min(self.choice.box_bytes, size & -size) // op.ITEM_BYTES[dtype]
         return op.Tile(name, dtype, box=box, cyclic=cyclic, **span)
 
+    def _number(self, node: Node) -> op.Number:
+        if node not in self.numbers:
+            self.numbers[node] = self.names.fresh("size")
+        return op.Number(self.numbers[node], storage(node.dtype))
+
+    def _each(self, rows: Size) -> op.Number | None:
+        return self._number(make("const", [], (rows,), 1, torch.int64)) if rows != 1 else None
+
     def _read(self, node: Node, span: dict[str, Any]) -> op.Read:
         if node.op == "const":
-            if node not in self.numbers:
-                self.numbers[node] = self.names.fresh("size")
-            return op.Number(self.numbers[node], storage(node.dtype))
+            return self._number(node)
         if node.op == "total":
             target, partials = self.reduction(node)
             return op.RowPartials(self._buffer(target), node.attrs[0], partials.parts)
@@ -197,22 +208,23 @@ class Declaration:
         if held and not dtype.endswith(("16", "32")) and held.how != "columns":
             raise Refused("it reads integer partials")
         if held and held.how == "columns":
-            return op.ColumnPartials(name, dtype, **span)
+            return op.ColumnPartials(name, dtype, each=self._each(_length(matrix.node)), **span)
         if held:
             return op.RowPartials(name, held.how, held.parts)  # type: ignore[arg-type]
         scattered = self.loop is not None and matrix.node in self.loop.scattered
         if scattered:
             self._buffer(ORDER)
+        each = self._each(matrix.each)
         if width(node) == 1:
             return (
-                op.Rows(name, dtype, column, matrix.cyclic, scattered)
+                op.Rows(name, dtype, column, matrix.cyclic, scattered, each)
                 if tall(node)
                 else op.Scalar(name, dtype, column)
             )
-        if tall(node):
+        if is_tile(node):
             span |= {"period": period, "scattered": scattered}
             return self._tile(name, matrix.node, matrix.cyclic, **span)
-        return op.Columns(name, dtype, period=period, **span)
+        return op.Columns(name, dtype, period=period, each=each, **span)
 
     def _write(self, sink: Sink, span: dict[str, Any]) -> op.Write:
         target = sink.target
@@ -225,7 +237,7 @@ class Declaration:
             case "vector":
                 return op.Columns(name, dtype, **span)
             case "columns":
-                return op.ColumnPartials(name, "f32", **span)
+                return op.ColumnPartials(name, "f32", each=self._each(_length(target.node)), **span)
             case "cell":
                 return op.Cell(name, dtype, target.source.columns)
         if width(sink.value) == 1:

@@ -34,6 +34,11 @@ def width(node: Node) -> int:
     return int(node.shape[1])
 
 
+def is_tile(node: Node) -> bool:
+    """Whether the node is loaded in boxes, as it has a value for each row and column."""
+    return node.op == "load" and tall(node) and width(node) > 1 and node.attrs[0].each == 1
+
+
 def make(
     op: str, inputs: Sequence[Node], attrs: tuple[Any, ...], columns: int, dtype: torch.dtype
 ) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class Matrix:
     rows: Size
     columns: int
     cyclic: bool = False  # its rows repeat down the kernel's
+    each: Size = 1  # so many adjacent rows of the kernel then share one
 
 
 class Block(NamedTuple):
@@ -165,15 +166,7 @@ class Flattener:
         rows = node.shape[0] if lead else 1
         matrix = Matrix(node, rows, count(node.shape[lead:]))
         if node not in self.stored and node.op == "reshape" and node.inputs[0].op == "expand":
-            full, table = node.inputs[0], node.inputs[0].inputs[0]
-            fresh = max(
-                i
-                for i in range(full.rank)
-                if ir.with_rank(table, full.rank).shape[i] != full.shape[i]
-            )
-            period = ir.sizes.exact_quotient(ir.product(table.shape), matrix.columns)
-            if ir.product(table.shape[:fresh]) == 1 and period is not None:
-                matrix = replace(matrix, node=table, rows=period, cyclic=True)
+            matrix = _repeated(node.inputs[0], matrix.columns) or matrix
         return flat.leaf(
             "load", matrix, self.count_rows(rows), matrix.columns, _held_as(node.dtype)
         )
@@ -238,6 +231,21 @@ class Flattener:
         return parts[0]
 
 
+def _repeated(full: Node, columns: int) -> Matrix | None:
+    """The table behind an `expand`, if kernels can find each row in it: by position or sequence."""
+    table = full.inputs[0]
+    shape = ir.with_rank(table, full.rank).shape
+    fresh = [axis for axis in range(full.rank) if shape[axis] != full.shape[axis]]
+    outer = [axis for axis in fresh if ir.product(shape[:axis]) == 1]
+    inner = fresh[len(outer) :]
+    rows = ir.sizes.exact_quotient(ir.product(shape), columns)
+    if rows is None or (inner and ir.product(shape[inner[0] :]) != columns):
+        return None
+    if inner and ir.product(full.shape[inner[-1] + 1 :]) != columns:
+        return None
+    return Matrix(table, rows, columns, True, ir.product(full.shape[axis] for axis in inner))
+
+
 def _is_position(x: Node) -> bool:
     """Whether an integer is a choice among columns' numbers, which float32 holds exactly."""
     if x.op in ("neg", "where", "widen"):
@@ -245,6 +253,16 @@ def _is_position(x: Node) -> bool:
     if x.op == "index":
         return bool(x.attrs[1] + flat.width(x) <= _EXACT)
     return x.op == "const" and not varies(x) and abs(x.attrs[0]) <= _EXACT
+
+
+def _laid_like(weight: Block, other: Block) -> Block:
+    """A mainloop reads all of its weights in one order, so the host copies one that differs."""
+    node, rows = weight.matrix.node, weight.matrix.rows
+    if weight.transposed == other.transposed or node.rank != 2 or not isinstance(rows, int):
+        return weight
+    matrix = Matrix(ir.build.make("permute", [node], ((1, 0),)), weight.matrix.columns, rows)
+    sizes = weight.columns, int(weight.rows), weight.column, weight.row
+    return Block(matrix, *sizes, other.transposed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -255,6 +273,7 @@ def _chain(a: Node, b: Node) -> Node | None:
             return None
         # The deepest goes first, since a stagger and a relay take their stages from that one.
         pairs = sorted(a.attrs[0] + b.attrs[0], key=lambda x: -x[0].columns * (not x[0].transposed))
+        pairs = [(left, _laid_like(right, pairs[0][1])) for left, right in pairs]
         return Node("product", (), (tuple(pairs), *a.attrs[1:]), a.shape, a.dtype)
     for total, term in ((a, b), (b, a)):
         if total.op == "add" and term.op == "product":

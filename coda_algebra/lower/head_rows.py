@@ -52,11 +52,8 @@ class HeadRows:
         return stored, ir.sum(_reshaped(stored, by_token if axes else output.shape), axes)
 
     def _require_to_pay(self, rows: Node) -> None:
-        """The host copies each token's value that several heads share."""
-        read = [x for x in ir.topological([rows], stop=self.inputs) if x in self.inputs]
-        shared = [x for x in read if _is_repeated(x)]
-        moved = [count(x.shape[1:]) for x in (rows, *read) if x not in shared]
-        if max(moved) < _NARROWEST or sum(count(x.shape[1:]) for x in shared) > sum(moved):
+        read = (x for x in ir.topological([rows], stop=self.inputs) if x in self.inputs)
+        if max(count(x.shape[1:]) for x in (rows, *read)) < _NARROWEST:
             raise Refused("its heads are too narrow to be rows")
 
     def _rows(self, node: Node, parts: int) -> Node:
@@ -115,9 +112,3 @@ def _own_parts(operand: Node, cuts: Sequence[int]) -> int:
     if math.prod(own[shared:]) > 1:
         raise Refused("heads that lie apart share a value")
     return math.prod(own)
-
-
-def _is_repeated(view: Node) -> bool:
-    """Whether the view repeats something other than one row of weights, which kernels can cycle."""
-    source = view.inputs[0] if view.op == "reshape" else view
-    return source.op == "expand" and source.inputs[0].shape[:1] not in ((), (1,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from coda_algebra.ir.steps import viewed
+from coda_algebra.ir.steps import summed_by_sequence, viewed
 from coda_algebra.lower import spelling
 from coda_algebra.lower.chunking import ROWS
 from coda_algebra.lower.declarations import Declaration
@@ -43,7 +43,7 @@ def write_launch(scope: Scope, kernel: Declaration, name: str) -> None:
         scope.partials[node] = buffers[kernel.reduction(total)[0]]
     for target in (target for target in targets if target.how == "columns"):
         scope.partials[target.node] = partials = buffers[target]
-        columns = count(target.node.shape)
+        columns = count(target.node.shape[1:])
         if width(target.value) != columns:
             shrunk = ".sum(0)" * (width(target.value) > _MANY_HEADS * columns)
             scope.code.add(f"{partials} = {partials}{shrunk}.view(-1, {columns})")
@@ -68,7 +68,8 @@ def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
     if target.how == "flag":
         return scope.code.assign(name, empty("1", 1, torch.int32) + ".zero_()")
     if target.how == "columns":  # rows that a loop skips must add nothing
-        partials = empty(f"({rows} + {STRIP - 1}) // {STRIP}", columns, torch.float32)
+        more = f" + {scope.size(node.shape[0])}" if summed_by_sequence(node) else ""
+        partials = empty(f"({rows} + {STRIP - 1}) // {STRIP}{more}", columns, torch.float32)
         return scope.code.assign(name, partials + ".zero_()" * turn.skips_rows)
     if target.how in ("guard", "cell"):
         scope.matrices[node] = name, (kernel.body.rows, target.source.columns)

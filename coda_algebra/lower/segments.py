@@ -14,7 +14,7 @@ import torch
 
 from coda_algebra import ir
 from coda_algebra.ir import Node, Size
-from coda_algebra.ir.steps import Step, guarded
+from coda_algebra.ir.steps import Step, guarded, summed_by_sequence
 from coda_algebra.lower import flat
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
@@ -100,6 +100,7 @@ def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, M
     held = {stored.get(node.attrs[0].node) for node in nodes if node.op == "load"}
     kinds = {partials.how == "columns" for partials in held if partials}
     by_row = flatten.rows != 1 or False in kinds or any(node.op == "total" for node in nodes)
+    by_row &= not all(stored.get(x) and summed_by_sequence(x) for x in step.inputs or step.outputs)
     domain: Any = (
         "gemm" if any(n.op == "product" for n in nodes) else "rows" if by_row else "columns"
     )
@@ -134,6 +135,9 @@ def _target(node: Node, flatten: Flattener) -> Target:
     storage(node.dtype)
     if (guard := guarded(node)) and node in flatten.speculated:
         return Target(node, "guard", flatten(guard.values), flatten(guard.estimate).attrs[0])
+    if terms := summed_by_sequence(node):
+        flatten.count_rows(terms.shape[0])
+        return Target(node, "columns", flatten(terms))
     inner, summed = node, False
     while inner not in flatten.inputs and not summed and inner.op in ("cast", "reshape", "sum"):
         summed = inner.op == "sum" and inner.attrs[0][0] == 0
@@ -235,7 +239,7 @@ def _group(sinks: list[Sink], domain: str) -> Group:
         return Group(sinks, nodes, level, base, 1, defaultdict(lambda: 2))
     runs = _runs(wide, [sink.value for sink in sinks])
     tiles = [(s.value, s.target.node.dtype, s.column) for s in sinks if s.target.how == "tile"]
-    tiles += [(n, n.attrs[0].node.dtype, n.attrs[1]) for n in wide if n.op == "load" and tall(n)]
+    tiles += [(n, n.attrs[0].node.dtype, n.attrs[1]) for n in wide if flat.is_tile(n)]
     multiples = [(node, 4 * runs[node] or 1) for node in wide]
     multiples += [
         (node, node.attrs[2]) for node in wide if node.op in flat.LEAVES and node.attrs[2]

@@ -27,7 +27,7 @@ from coda_algebra.lower.device.operands import (
     Tiling,
     bands,
 )
-from coda_algebra.lower.flat import Refused, is_elementwise_flat, tall, width
+from coda_algebra.lower.flat import Refused, is_elementwise_flat, is_tile, width
 from coda_algebra.lower.flattening import Block, storage
 from coda_algebra.lower.segments import Body, Group
 from coda_algebra.lower.waves import IDLE_COST, waves
@@ -89,7 +89,7 @@ def _rows(body: Body, tokens: int) -> int:
 
 def _traffic(group: Group) -> tuple[float, float]:
     """Bytes loaded and stored as tiles, for each column of the segment."""
-    loads = [n for n in group.nodes if n.op == "load" and tall(n) and width(n) > 1]
+    loads = filter(is_tile, group.nodes)
     stores = [sink for sink in group.sinks if sink.target.how == "tile"]
     if any(sink.target.low for sink in stores):  # a split total's bfloat16 goes in and out
         return 2, 2
@@ -124,6 +124,8 @@ def _most_parts(body: Body) -> int:
 
 def _for_columns(body: Body) -> ColumnTiling:
     """As many columns in a block as still fill the GPU, since memory likes whole lines."""
+    if body.rows != 1:  # sequences have few partials each
+        return ColumnTiling(threads=128, columns=16)
     if any(1 < group.width <= 256 for group in body.groups):  # per head, so many partials
         return ColumnTiling(threads=1024, columns=4)
     total = sum(group.width for group in body.groups)

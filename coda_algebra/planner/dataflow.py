@@ -11,8 +11,8 @@ from coda_algebra.ir.steps import (
     Pass,
     Step,
     guarded,
-    is_column_statistic,
     is_row_statistic,
+    is_sum_of_rows,
     running_max,
     unrolled,
     viewed,
@@ -60,7 +60,7 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
         if base not in stored:
             yield f"reads {node}, which nothing has stored"
         elif base in partials:
-            unmerged = is_column_statistic(base) and step.kind != "merge"
+            unmerged = is_sum_of_rows(base) and step.kind != "merge"
             if base is not node or step.kind == "torch" or unmerged:
                 yield f"reads the partials of {base} as if they were merged"
             if (top := running_max(base)) and not (top in step.inputs and top in partials):
@@ -80,7 +80,7 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
     if any(node.op in ("permute", "gather") for node in body):
         yield "moves elements between tiles"
     pairs = {x: running_max(x) for x in step.partials}
-    waiting = {x for x in body if is_column_statistic(x) or (products and is_row_statistic(x))}
+    waiting = {x for x in body if is_sum_of_rows(x) or (products and is_row_statistic(x))}
     for output in step.outputs:
         operands = guarded(output) if output in step.guards else output.inputs
         needed = set(ir.topological(operands or (), stop=[*step.inputs, *step.guards])) & waiting

@@ -108,8 +108,9 @@ def picks(program: Derivation) -> tuple[Derivation, tuple[IndexCheck, ...]]:
         index = rebuilt.inputs[1]
         if any(x.dtype.is_floating_point for x in ir.topological([index])):
             return None
-        if not viewed(rebuilt.inputs[0]).inputs:
-            return None
+        reduced = any(x and is_row_statistic(x) for x in program.users[node.inputs[0]])
+        if not viewed(rebuilt.inputs[0]).inputs and not reduced:
+            return None  # no kernel has to read the whole row
         if rewritten := reductions.pick_by_comparison(rebuilt):
             checks.append(IndexCheck(index, size))
         return rewritten

@@ -19,6 +19,7 @@ from coda_algebra.planner.options import Options
 from coda_algebra.planner.region import Region
 from coda_algebra.planner.schedule import Schedule
 from coda_algebra.planner.scheduling import scheduled
+from coda_algebra.planner.sequences import summed_early
 from coda_algebra.planner.token_axes import in_row_form
 from coda_algebra.rules import RULES, declared_rules
 
@@ -56,7 +57,7 @@ def fused(region: Region, options: Options) -> Schedule:
     half = torch.float16 in region.dtypes
     excluded = options.excluded | {rule for rule in RULES if rule.needs_range and half}
     program = in_row_form(replace(over_the_reals(region.graph), excluded=excluded))
-    best = finished_in_place(choices.cheapest(program, options.declared, planned))
+    best = finished_in_place(summed_early(choices.cheapest(program, options.declared, planned)))
     if fault := next(dataflow.faults(best), None):
         raise RuntimeError(fault)
     return named(best)

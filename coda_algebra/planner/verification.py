@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from coda_algebra import ir, proofs
 from coda_algebra.ir import Node
-from coda_algebra.ir.steps import Step
+from coda_algebra.ir.steps import Step, summed_by_sequence
 from coda_algebra.planner import dataflow
 from coda_algebra.planner.derivation import Derivation, Notes, Stage
 from coda_algebra.planner.differentiation import Request, differentiate, varying
@@ -187,7 +187,7 @@ def _check_kernel(step: Step) -> bool:
         if not (verdict := reductions.splitting(node).verdict):
             raise _Unproved(verdict)
     products = [node for node in step.body if node.op == "matmul" and step.kind == "gemm"]
-    outputs = [x for x in step.outputs if x not in step.guards]
+    outputs = [summed_by_sequence(x) or x for x in step.outputs if x not in step.guards]
     given = [*step.inputs, *step.guards]
     for product in products:
         if fault := why_nonlocal(product, outputs, given):

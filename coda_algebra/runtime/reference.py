@@ -20,7 +20,7 @@ from coda_algebra.ir.steps import (
     Loop,
     Pass,
     Step,
-    is_column_statistic,
+    is_sum_of_rows,
     running_max,
     unrolled,
     viewed,
@@ -134,7 +134,7 @@ def _step(step: Step, partials: Container[Node], tile: int) -> Runner:
             operands = [values[x] for x in node.inputs]
             value = values[node] = _compute(node, operands, working, context)
             if node in split:
-                memory[node] = _partials(node, values, tile).to(node.dtype)
+                memory[node] = _partials(node, values, tile).to(_unrounded(node.dtype))
             elif node in step.outputs:
                 # What a pass returns or saves is never the memory of another value.
                 memory[node] = value.to(node.dtype, copy=_may_alias(node))
@@ -145,6 +145,10 @@ def _step(step: Step, partials: Container[Node], tile: int) -> Runner:
                     values.pop(x, None)
 
     return run
+
+
+def _unrounded(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
 
 def _may_alias(node: Node) -> bool:
@@ -185,8 +189,9 @@ def _partials(node: Node, values: Mapping[Node, Tensor], tile: int) -> Tensor:
     """Reduce each tile on its own. The last tile may be ragged."""
     top = running_max(node)
     x = values[(top or node).inputs[0]]
-    if is_column_statistic(node):
-        return torch.stack([part.sum(node.attrs[0], keepdim=True) for part in x.split(tile)], -1)
+    if is_sum_of_rows(node):
+        tiles = x.split(tile, node.attrs[0][0])
+        return torch.stack([part.sum(node.attrs[0], keepdim=True) for part in tiles], -1)
     reduce = _sum_of_exponentials if top else torch.amax if node.op == "max" else torch.sum
     parts = [reduce(part, -1) for part in x.flatten(1).split(tile, -1)]
     return torch.stack(parts, -1).reshape(len(x), *node.shape[1:], len(parts))

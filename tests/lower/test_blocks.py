@@ -134,3 +134,11 @@ def test_a_loop_reads_each_heads_gradient_where_it_was_stored(classes, device, e
     schedule = plan_region(block.region(torch.bfloat16, H=64, V=classes, M=600), options)
     tensors = block.tensors(torch.bfloat16, device, H=64, V=classes, M=600)
     assert_matches(losses, *tensors, fast=bound(schedule))
+
+
+def test_a_sum_of_products_is_one_gemm_whichever_way_its_weights_lie(device, emulated):
+    specs = {"x": "M H", "y": "M F", "w1": "Q H; weight", "w2": "F 2*Q; weight"}
+    block = Block(lambda x, y, w1, w2: (F.linear(x, w1) + y @ w2[:, 160:]).tanh(), specs)
+    schedule = plan_region(block.region(torch.bfloat16))
+    assert "Unfused" not in lowering.source([schedule])
+    assert_matches(block.function, *block.tensors(torch.bfloat16, device), fast=bound(schedule))

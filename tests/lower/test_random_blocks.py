@@ -38,8 +38,34 @@ def block_of_heads(seed):
     return Block(run, {"x": "M H", "w": f"{count * size} H; weight", **specs})
 
 
+def block_of_sequences(seed):
+    """Operands that sequences, positions or both share, and sums over each of those."""
+    draw, size = random.Random(seed), 8 * (1 + seed % 2)
+    shapes = ["B 1 F", "B 1 1", "1 S F", "B S 1", "F", "B S F"]
+    moves = [
+        lambda t, w: rms_norm(t, 1),
+        lambda t, w: t @ w,
+        lambda t, w: t - t.tanh().mean(1, keepdim=True),
+        lambda t, w: t * t.mean(0).cos(),
+        lambda t, w: t.softmax(1) * 50,
+        lambda t, w: torch.cat([t[..., size:], -t[..., :size]], -1),
+    ]
+    chosen, axes = draw.choices(moves, k=3), draw.choice([1, 1, 0, (1, 2), (0, 1)])
+
+    def run(x, w, square, *operands):
+        t = F.linear(x, w)
+        for move, operand in zip(chosen, operands, strict=True):
+            t = move(t, square) * operand
+        return *[t][: seed % 3], t.square().sum(axes)
+
+    specs = {f"operand{i}": f"{x}; gain" for i, x in enumerate(draw.choices(shapes, k=3))}
+    return Block(run, {"x": "B S H", "w": "F H; weight", "square": "F F; weight", **specs})
+
+
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("draw", [block_of_heads, lambda seed: random_block(seed)[0]])
+@pytest.mark.parametrize(
+    "draw", [block_of_heads, block_of_sequences, lambda seed: random_block(seed)[0]]
+)
 def test_random_block(draw, seed, emulated, monkeypatch):
     block, options = draw(seed), Options(kept_head_bytes=0)
     schedule = planned(block, torch.bfloat16, options=options)

@@ -23,7 +23,7 @@ from coda_algebra.lower.device.operands import (
     Segment,
     Tile,
 )
-from coda_algebra.lower.device.ptx import Register, asm, choose, lesser, load
+from coda_algebra.lower.device.ptx import Register, asm, choose, divide, lesser, load
 from coda_algebra.lower.device.values import Value
 
 ELEMENTS = {
@@ -100,6 +100,10 @@ class Arguments:
     def continues(self) -> Register:
         """In a loop: whether earlier chunks have added to its totals."""
         return self.numbers[FIRST_ROW.buffer] != 0
+
+    def sequence(self, each: Number | None, row: Register) -> Register:
+        """On the device: the number of the row's sequence, where `each` rows make one."""
+        return divide(row, self.numbers[each.buffer])[0] if each else row
 
     def source(self, row: Register) -> Register:
         """On the device: where a `scattered` read finds one of the chunk's rows."""

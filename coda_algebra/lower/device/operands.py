@@ -66,7 +66,9 @@ class Tile(Span):
 
 @dataclass(frozen=True)
 class Columns(Span):
-    """A value per column."""
+    """A value per column, or per column and sequence: see `Rows`."""
+
+    each: Number | None = None
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,25 @@ class Index(Span):
 
 @dataclass(frozen=True)
 class ColumnPartials(Span):
-    """Sums over rows. The buffer has one row for every 16 rows summed."""
+    """Sums over rows. The buffer has one row for every 16 rows summed.
+
+    With `each`, every so many rows are a sequence, which has sums of its own. A strip's share of a
+    sequence lies in the row whose number is the strip's plus the sequence's.
+    """
+
+    each: Number | None = None
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A value per row."""
+    """A value per row. With `each`, so many adjacent rows share one row of a cyclic buffer."""
 
     buffer: str
     dtype: str
     column: int = 0
     cyclic: bool = False
     scattered: bool = False  # see `Chunk`
+    each: Number | None = None
 
 
 @dataclass(frozen=True)
@@ -189,7 +198,9 @@ class Segment:
 
     @property
     def operands(self) -> list[Read | Write | Factor]:
-        return [*self.reads, *self.writes, *self.left, *(x for xs in self.right for x in xs)]
+        pairs = ((x, getattr(x, "each", None)) for x in (*self.reads, *self.writes))
+        own = [x for pair in pairs for x in pair if x]
+        return [*own, *self.left, *(x for xs in self.right for x in xs)]
 
     @property
     def tiles(self) -> list[Tile]:

@@ -122,21 +122,21 @@ class RowProgram(Program):
 
 
 class ColumnProgram(Program):
-    """A block adds up the partials of a few columns; one thread per column does the rest."""
+    """A block adds up the partials of a few columns; one thread per column does the rest.
+
+    The kernel has one row, or one for each sequence.
+    """
 
     def _starts(self) -> list[int]:
         blocks = (-(-segment.width // self.tiling.columns) for segment in self.segments)
         return [0, *itertools.accumulate(blocks)]
 
     def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
-        return (self._starts()[-1], 1, 1), self.tiling.threads
+        return (self._starts()[-1] * arguments.rows, 1, 1), self.tiling.threads
 
     def _run(self, arguments: Arguments, smem: Any) -> None:
-        columns, block, thread = (
-            self.tiling.columns,
-            cute.arch.block_idx()[0],
-            cute.arch.thread_idx()[0],
-        )
+        columns, thread = self.tiling.columns, cute.arch.thread_idx()[0]
+        row, block = divide(cute.arch.block_idx()[0], self._starts()[-1])
         scratch = smem.allocate_tensor(
             Float32, cute.make_layout((columns, self.tiling.threads // 32))
         )
@@ -146,20 +146,26 @@ class ColumnProgram(Program):
         ):
             with when((block >= start) & (block < stop)):
                 column = (block - start) * columns + divide(thread, columns)[1]
-                operands = [self._read(arguments, x, column, scratch) for x in segment.reads]
+                operands = [self._read(arguments, x, row, column, scratch) for x in segment.reads]
                 for target, result in zip(segment.writes, segment.function(*operands), strict=True):
                     buffer = arguments.buffers[target.buffer]
-                    address = buffer.address(target.dtype, 0, target.column + column)
+                    address = buffer.address(target.dtype, row, target.column + column)
                     only = (thread < columns) & (column < target.width)
                     store("global", address, target.dtype, each(lambda x: x, result).row(0), only)
 
-    def _read(self, arguments: Arguments, operand: Read, column: Register, scratch: Any) -> Value:
+    def _read(
+        self, arguments: Arguments, operand: Read, row: Register, column: Register, scratch: Any
+    ) -> Value:
         if not isinstance(operand, Columns | ColumnPartials):
             return arguments.scalar(operand)  # type: ignore[arg-type]
         buffer, columns = arguments.buffers[operand.buffer], self.tiling.columns
         column = operand.column + lesser(column, operand.width - 1)
         if isinstance(operand, Columns):
             return Value([load("global", buffer.address(operand.dtype, 0, column), operand.dtype)])
+        if operand.each:
+            length = Int32(arguments.numbers[operand.each.buffer])
+            low, high = (divide(x, STRIP)[0] for x in (row * length, (row + 1) * length - 1))
+            buffer = buffer._replace(base=buffer.address("f32", low + row, 0), rows=high - low + 1)
         thread, total = cute.arch.thread_idx()[0], variables(Float32(0))
         first, own = divide(thread, columns)
         stride = self.tiling.threads // columns

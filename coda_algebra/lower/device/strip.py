@@ -33,6 +33,7 @@ from coda_algebra.lower.device.ptx import (
     exchange,
     lesser,
     load,
+    loop,
     prefetch,
     raise_to,
     store,
@@ -65,36 +66,43 @@ class Strip:
         self.buffers = warp.arguments.buffers
         self.rows = [row + warp.line + 8 * r for r in range(2)]
         self.live = [row < warp.arguments.rows for row in self.rows]
-        inside = [lesser(row, warp.arguments.rows - 1) for row in self.rows]
+        self.inside = [lesser(row, warp.arguments.rows - 1) for row in self.rows]
         self.merges = {}
         for x in (x for x in segment.reads if isinstance(x, RowPartials)):
             source = (condensed or {}).get(x, (x, self.buffers[x.buffer]))
-            self.merges[x] = [Merge(*source, row, warp.quad) for row in inside]
+            self.merges[x] = [Merge(*source, row, warp.quad) for row in self.inside]
         self.known: dict[Read, Value] = {
-            x: self._rows(x, inside) if isinstance(x, Rows) else warp.arguments.scalar(x)
+            x: self._rows(x) if isinstance(x, Rows) else warp.arguments.scalar(x)
             for x in segment.reads
             if isinstance(x, Rows | Scalar | Number)
+        }
+        self.tables = {
+            x: self._cycled(x) if x.each else [0] for x in segment.reads if isinstance(x, Columns)
         }
         start_merges([merge for pair in self.merges.values() for merge in pair])
         self.lows: dict[Tile, LowBits] = {}
         self.waiting: list[Store] = []
 
-    def _rows(self, operand: Rows, rows: Sequence[Register]) -> Value:
+    def _cycled(self, operand: Rows | Columns) -> list[Register]:
+        """The rows of a cyclic buffer that this thread's rows read."""
+        sequences = (self.warp.arguments.sequence(operand.each, row) for row in self.inside)
+        return [divide(x, self.buffers[operand.buffer].rows)[1] for x in sequences]
+
+    def _rows(self, operand: Rows) -> Value:
         buffer = self.buffers[operand.buffer]
-        rows = [divide(row, buffer.rows)[1] for row in rows] if operand.cyclic else rows
+        rows = self._cycled(operand) if operand.cyclic else self.inside
         rows = [self.warp.arguments.source(row) for row in rows] if operand.scattered else rows
         addresses = [buffer.address(operand.dtype, row, operand.column) for row in rows]
         return Value([load("global", address, operand.dtype) for address in addresses])
 
     def warm(self, chunk: Register, chunks: int) -> None:
         """Start bringing the per-column values of some chunks into the cache."""
-        for span in self.segment.reads:
-            if isinstance(span, Columns):
-                column = self.warp.lane * (128 // ITEM_BYTES[span.dtype])
-                wanted = column < (span.period or chunks * span.chunk)
-                column += 0 if span.period else chunk * span.chunk
-                address = self.buffers[span.buffer].address(span.dtype, 0, span.column + column)
-                prefetch("L1", address, wanted & (column < span.width))
+        for span, (row, *_) in self.tables.items():
+            column = self.warp.lane * (128 // ITEM_BYTES[span.dtype])
+            wanted = column < (span.period or chunks * span.chunk)
+            column += 0 if span.period else chunk * span.chunk
+            address = self.buffers[span.buffer].address(span.dtype, row, span.column + column)
+            prefetch("L1", address, wanted & (column < span.width))
 
     def load_low_bits(self, chunk: Register, chunks: int) -> None:
         """Start loading those of the chunks that the next steps visit."""
@@ -191,14 +199,16 @@ class Strip:
         count = min(span.run, 16 // ITEM_BYTES[span.dtype])
         count = 1 if span.width % count or span.column % count else count
         ragged = not span.period and (self.overhang or span.width % span.chunk)
-        buffer, size, registers = self.buffers[span.buffer], ITEM_BYTES[span.dtype], []
+        buffer, size = self.buffers[span.buffer], ITEM_BYTES[span.dtype]
+        found = Value([[] for _ in self.tables[span]])
         for i in range(0, len(columns), count):
             column, skip = columns[0], i // span.run * 4 * span.run + i % span.run
             if ragged:
                 column, skip = lesser(columns[i], span.width - count), 0
-            address = buffer.address(span.dtype, 0, span.column + column) + skip * size
-            registers += load("global", address, span.dtype, count)
-        return Value([registers])
+            for row, registers in zip(self.tables[span], found.rows, strict=True):
+                address = buffer.address(span.dtype, row, span.column + column) + skip * size
+                registers += load("global", address, span.dtype, count)
+        return found
 
     def _reduce_rows(self, target: RowPartials | Guard, value: Value, place: Place) -> None:
         first = place.chunk * target.chunk
@@ -212,7 +222,31 @@ class Strip:
             running.add(registers, first < target.width if self.overhang else True)
 
     def _reduce_columns(self, target: ColumnPartials, value: Value, place: Place) -> None:
-        upper, lower = ([choose(self.live[r], Float32(x), 0) for x in value.row(r)] for r in (0, 1))
+        arguments, strip = self.warp.arguments, divide(self.row, STRIP)[0]
+        if not target.each:
+            self.waiting += self._sums(target, value, place, self.live, strip)
+            return
+        ends = self.row, lesser(self.row + STRIP, arguments.rows) - 1
+        first, last, *own = (arguments.sequence(target.each, x) for x in (*ends, *self.rows))
+
+        def of_sequence(number: Register) -> list[Store]:
+            return self._sums(target, value, place, [x == number for x in own], strip + number)
+
+        self.waiting += of_sequence(first)
+        for number in loop(first + 1, last + 1):
+            for part in of_sequence(number):
+                store("global", *part)
+
+    def _sums(
+        self,
+        target: ColumnPartials,
+        value: Value,
+        place: Place,
+        counted: Sequence[Register],
+        part: Register,
+    ) -> list[Store]:
+        """The stores that leave the sums of the `counted` rows as one part."""
+        upper, lower = ([choose(counted[r], Float32(x), 0) for x in value.row(r)] for r in (0, 1))
         sums, first = [a + b for a, b in zip(upper, lower, strict=True)], Int32(0)
         for lanes in (4, 8, 16):  # each exchange also halves the columns that a thread keeps
             if len(sums) % 2:
@@ -222,9 +256,10 @@ class Strip:
             pairs = zip(sums[:half], sums[half:], strict=True)
             sums = [choose(high, b, a) + exchange(choose(high, a, b), lanes) for a, b in pairs]
             first += choose(high, Int32(half), 0)
-        buffer, part = self.buffers[target.buffer], divide(self.row, STRIP)[0]
+        buffer, stores = self.buffers[target.buffer], list[Store]()
         for i, total in enumerate(sums):
             column = self._column(place.chunk * target.chunk, target.run, first + i)
             only = (column < target.width) & (self.row < self.warp.arguments.rows)
             address = buffer.address("f32", part, target.column + column)
-            self.waiting.append((address, "f32", [total], only))
+            stores.append((address, "f32", [total], only))
+        return stores
