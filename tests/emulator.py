@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from coda_algebra.lower import module as lowering
-from coda_algebra.lower.device import kernel, operands
+from coda_algebra.lower.device import copying, kernel, operands
 from coda_algebra.lower.device.operands import (
     Cell,
     ColumnPartials,
@@ -257,7 +257,7 @@ class Kernel(kernel.Kernel):
 def imported(source):
     """Stands in for `runtime.gpu.imported`."""
     source = re.sub(r"^from .*$", "", source, flags=re.MULTILINE)
-    scope = {**vars(operands), **vars(kernel), **VOCABULARY, "Kernel": Kernel}
+    scope = {**vars(operands), **vars(kernel), **vars(copying), **VOCABULARY, "Kernel": Kernel}
     scope["cute"] = SimpleNamespace(jit=lambda function: function)
     exec(source, scope)
     return SimpleNamespace(**scope | {"__file__": "an emulated module"})

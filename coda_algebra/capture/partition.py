@@ -166,7 +166,8 @@ def _reason_not_to_fuse(group: Group, program: Program) -> str:
     dtypes = {product.dtype for fragment in fragments for product in fragment.products}
     if not dtypes and not _deserves_row_kernel(group, program):
         return "no GEMM is next to it, and it is too little work for a kernel of its own"
-    dtypes = dtypes or {x.dtype for node in group.members for x in tensors(node)}
+    touched = (x for node in group.members for x in (node, *operands(node)))
+    dtypes = dtypes or {x.dtype for node in touched for x in tensors(node)}
     on_gpu = tensors(group.members[0])[0].is_cuda
     if on_gpu and not dtypes & {torch.bfloat16, torch.float16}:
         return "the kernels take bfloat16 and float16: use autocast, or convert the model"
@@ -186,9 +187,13 @@ def _deserves_row_kernel(group: Group, program: Program) -> bool:
 
 
 def _passes_saved(group: Group, program: Program) -> int:
-    """Eager's passes over long tensors, less the kernel's own and a copy of each strided input."""
-    passes = [x for x in group.members if _is_long(x) and not program.is_view(x)]
-    passes += [x for x in group.members if _is_long(x) and program.fragments[x].writes]
+    """Eager's passes over long tensors, less the kernel's own and a copy of each strided input.
+
+    A map that repeats an operand is not vectorised in PyTorch, and takes as long as two.
+    """
+    working = (x for x in group.members if program.fragments[x].writes or not program.is_view(x))
+    passes = [x for x in working if _is_long(x)]
+    passes += [x for x in passes if any(map(_is_short_tensor, operands(x)))]
     read = {x for node in group.members for x in (node, *operands(node)) if _is_long(x)}
     if not all(_has_whole_lines(example(x)) for x in read):
         return 0
@@ -197,6 +202,10 @@ def _passes_saved(group: Group, program: Program) -> int:
 
 def _is_long(node: fx.Node) -> bool:
     return isinstance(x := example(node), Tensor) and x.ndim > 1 and elements(x) >= _FEWEST_ELEMENTS
+
+
+def _is_short_tensor(node: fx.Node) -> bool:
+    return not _is_long(node) and any(x.ndim for x in tensors(node))
 
 
 def _has_whole_lines(x: Tensor) -> bool:

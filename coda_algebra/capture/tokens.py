@@ -120,7 +120,7 @@ class _Axes:
                     self.classes.union(a, b)
 
     def tokens(self, rows: Sequence[Axis], columns: Sequence[Axis]) -> set[Axis]:
-        """Return the classes that are rows, or factors or slices of rows, and never columns."""
+        """Return the classes that are rows, or factors or slices of rows, and not of columns."""
         links = list(self.regrouped)
         for whole, part in self.sliced:
             links += [((whole,), (part,)), ((part,), (whole,))]
@@ -130,7 +130,9 @@ class _Axes:
             for one, other in links:
                 if found.issuperset(self.find(one)):
                     found.update(self.find(other))
-        return found.difference(self.find(columns))
+        fixed = set(self.find(columns))
+        factors = (parts for whole, parts in self.regrouped if fixed.issuperset(self.find(whole)))
+        return found.difference(fixed, *map(self.find, factors))
 
 
 def _token_shapes(nodes: Sequence[Node], general: General) -> dict[Node, Shape]:

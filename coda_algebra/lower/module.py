@@ -26,6 +26,7 @@ from coda_algebra.lower.scope import Scope
 from coda_algebra.lower.segments import Target
 
 _IMPORTS = {
+    "copying": ["concatenated", "reshaped"],
     "kernel": ["Kernel", "aligned", "dense", "donated", "padded", "merged", "product", "spare"],
     "operands": [
         "Cell", "Chunk", "ColumnPartials", "ColumnTiling", "Columns", "Factor", "GemmTiling",

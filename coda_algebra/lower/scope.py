@@ -115,4 +115,6 @@ class Scope:
         text, has = self.matrices.get(node) or (self.value(node), node.shape)
         if has == shape:
             return text
-        return f"{text}.reshape({', '.join(map(self.size, shape)) or '()'})"
+        sizes = ", ".join(map(self.size, shape)) or "()"
+        may_copy = node.rank > 2 and node not in self.matrices and shape
+        return f"reshaped({text}, {sizes})" if may_copy else f"{text}.reshape({sizes})"

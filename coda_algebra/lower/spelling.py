@@ -56,7 +56,7 @@ def expression(node: Node, operands: Sequence[str], dtype: str, size: Callable[[
             steps = f":{size(step)}" if step != 1 else ""
             return f"{x}[{':, ' * axis}{size(start)}:{size(stop)}{steps}]"
         case "cat":
-            return f"torch.cat([{', '.join(operands)}], {node.attrs[0]})"
+            return f"concatenated([{', '.join(operands)}], {node.attrs[0]})"
         case "gather":
             axis = node.attrs[0]
             whole = ", ".join("-1" if i == axis else size(n) for i, n in enumerate(node.shape))

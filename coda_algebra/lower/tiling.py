@@ -39,6 +39,8 @@ _CUBLAS_CALL = 4e9  # on top of that: 3 us on the GPU, and a third of the 25 us 
 _RATES = {16: 4, 64: 1.4, 128: 1.037, 160: 1.03, 192: 1.015, 256: 1}  # of a mainloop, by columns
 _STAGGER = 6  # stages; a group alone takes more energy for each multiply
 _HELD = 64  # registers for waiting boxes; a split total's low bits need some of them
+_REGISTERS = 200  # for a chunk's operands; with more, a kernel spills and is several times slower
+_MOST_TRAFFIC = 30  # bytes for each element of an accumulator; a row kernel moves more faster
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 _LINE_BYTES = 128  # of L2, which adds to whole lines faster
 _KEPT_BYTES = 8 << 20  # of a right operand stay in L2 while rows and results pass through
@@ -59,6 +61,8 @@ def ranked(body: Body, in_order: bool = False) -> list[Choice]:
     """
     if body.domain == "columns":
         return [Choice(_for_columns(body), [1] * len(body.groups), 0)]
+    for group in body.groups:
+        _require_registers(group)
     if body.domain == "rows":
         return [_for_rows(body)]
     options = list(_gemm_choices(body, 0 if in_order else _STAGGER))
@@ -99,6 +103,15 @@ def _traffic(group: Group) -> tuple[float, float]:
     )
 
 
+def _require_registers(group: Group) -> None:
+    """A thread holds an eighth of each loaded column's bytes, and half of each accumulator's."""
+    loaded, stored = _traffic(group)
+    if group.unit > 128 and group.unit * (loaded + 4 * len(group.products)) / 8 > _REGISTERS:
+        raise Refused(f"its groups of {group.unit} columns do not fit in registers")
+    if group.products and loaded + stored > _MOST_TRAFFIC * len(group.products):
+        raise Refused("its epilogue moves too many tiles")
+
+
 def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
     loads, stores = (any(sizes) for sizes in zip(*map(_traffic, body.groups), strict=True))
     outgoing = stores * min(4, slots // 2 if loads else slots)
@@ -132,13 +145,24 @@ def _for_columns(body: Body) -> ColumnTiling:
     return ColumnTiling(columns=next((n for n in (32, 16) if total >= n * 2 * IN_RUNS), 8))
 
 
+def _level_warps(chunks: int) -> int:
+    return 16 if chunks > 256 else 8 if chunks > 64 else 4
+
+
+def _rows_per_token(body: Body) -> int:
+    """More than one where each head has a row."""
+    return 1 if isinstance(body.rows, int) else int(body.rows.as_coeff_Mul()[0])
+
+
 def _for_rows(body: Body) -> Choice:
     chunks = [g.unit * max(1, 64 // g.unit) if g.width > 1 else 1 for g in body.groups]
     longest = max(-(-g.width // chunk) for g, chunk in zip(body.groups, chunks, strict=True))
     if longest == 1 and _most_parts(body) > MANY_PARTS:
         warps, blocks = 16, 1  # they share the merging
+    elif longest <= 8 and _rows_per_token(body) >= 4:  # a warp would wait for its only chunk
+        warps, blocks = 1, 1
     elif any(group.level for group in body.groups):  # a row's reduction must stay in one block
-        warps, blocks = min(longest, 8 if longest > 64 else 4), 1
+        warps, blocks = min(longest, _level_warps(longest)), 1
     else:
         reduces = any(
             s.target.how in ("sum", "max", "sumexp") for g in body.groups for s in g.sinks
@@ -147,6 +171,7 @@ def _for_rows(body: Body) -> Choice:
         blocks = -(-longest // (warps * (32 if reduces else 8)))
     loads, stores = _boxes(body, chunks, 128)
     staging = Staging(STRIP * 128, loads and min(8, max(4, loads)), stores and 2)
+    warps //= 2 if warps * staging.bytes > SHARED_BYTES - 4096 else 1
     return Choice(RowTiling(warps, blocks, staging), chunks, 128)
 
 

@@ -131,7 +131,8 @@ def _can_be_joined(piece: Node) -> bool:
     """Whether a kernel can write it as some of the columns of a wider matrix."""
     source = viewed(piece)
     same_rows = source.op == "input" or source.shape[:1] == piece.shape[:1]
-    return same_rows and in_rows(piece) and source.op != "matmul" and piece.op != "cat"
+    is_aligned = in_rows(piece) and piece.shape[1] % 8 == 0
+    return same_rows and is_aligned and source.op != "matmul" and piece.op != "cat"
 
 
 def _gains_last(program: Derivation, count: int) -> Rewriter:
