@@ -254,10 +254,15 @@ class Kernel(kernel.Kernel):
         buffer[:, x.column : x.column + x.width] = value[: len(buffer)]
 
 
+def _widened(x):
+    return x.float() if x.itemsize == 2 else x
+
+
 def imported(source):
     """Stands in for `runtime.gpu.imported`."""
     source = re.sub(r"^from .*$", "", source, flags=re.MULTILINE)
     scope = {**vars(operands), **vars(kernel), **vars(copying), **VOCABULARY, "Kernel": Kernel}
+    scope["product"] = lambda a, b, *total: kernel.product(_widened(a), _widened(b), *total)
     scope["cute"] = SimpleNamespace(jit=lambda function: function)
     exec(source, scope)
     return SimpleNamespace(**scope | {"__file__": "an emulated module"})

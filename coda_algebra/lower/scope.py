@@ -105,8 +105,11 @@ class Scope:
         node = matrix.node
         if self.stored.get(node):
             return self.partials[node]
-        on_any_device = viewed(node, self.stored).rank == 0
-        return self._reshaped(node, (matrix.rows, matrix.columns)) + ".to(device)" * on_any_device
+        return self._reshaped(node, (matrix.rows, matrix.columns)) + self.to_device(node)
+
+    def to_device(self, node: Node) -> str:
+        """What follows the expression of a number, which may have come on the CPU."""
+        return ".to(device)" * (viewed(node, self.stored).rank == 0)
 
     def _reshaped(self, node: Node, shape: Shape) -> str:
         """One reshape at most: each costs as much as a third of a launch."""

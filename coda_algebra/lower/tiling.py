@@ -41,6 +41,7 @@ _STAGGER = 6  # stages; a group alone takes more energy for each multiply
 _HELD = 64  # registers for waiting boxes; a split total's low bits need some of them
 _REGISTERS = 200  # for a chunk's operands; with more, a kernel spills and is several times slower
 _MOST_TRAFFIC = 30  # bytes for each element of an accumulator; a row kernel moves more faster
+_HEAD = 256  # columns at most
 _BOX_BYTES = 64  # in a GEMM, where small slots leave shared memory to the mainloop
 _LINE_BYTES = 128  # of L2, which adds to whole lines faster
 _KEPT_BYTES = 8 << 20  # of a right operand stay in L2 while rows and results pass through
@@ -139,14 +140,11 @@ def _for_columns(body: Body) -> ColumnTiling:
     """As many columns in a block as still fill the GPU, since memory likes whole lines."""
     if body.rows != 1:  # sequences have few partials each
         return ColumnTiling(threads=128, columns=16)
-    if any(1 < group.width <= 256 for group in body.groups):  # per head, so many partials
-        return ColumnTiling(threads=1024, columns=4)
     total = sum(group.width for group in body.groups)
-    return ColumnTiling(columns=next((n for n in (32, 16) if total >= n * 2 * IN_RUNS), 8))
-
-
-def _level_warps(chunks: int) -> int:
-    return 16 if chunks > 256 else 8 if chunks > 64 else 4
+    columns = next((n for n in (32, 16) if total >= n * 2 * IN_RUNS), 8)
+    if any(1 < group.width <= _HEAD for group in body.groups):  # per head, so many partials
+        return ColumnTiling(1024, max(columns, 16), narrow=_HEAD)
+    return ColumnTiling(columns=columns)
 
 
 def _rows_per_token(body: Body) -> int:
@@ -162,7 +160,7 @@ def _for_rows(body: Body) -> Choice:
     elif longest <= 8 and _rows_per_token(body) >= 4:  # a warp would wait for its only chunk
         warps, blocks = 1, 1
     elif any(group.level for group in body.groups):  # a row's reduction must stay in one block
-        warps, blocks = min(longest, _level_warps(longest)), 1
+        warps, blocks = min(longest, 8 if longest >= 32 else 4), 1
     else:
         reduces = any(
             s.target.how in ("sum", "max", "sumexp") for g in body.groups for s in g.sinks
@@ -171,7 +169,6 @@ def _for_rows(body: Body) -> Choice:
         blocks = -(-longest // (warps * (32 if reduces else 8)))
     loads, stores = _boxes(body, chunks, 128)
     staging = Staging(STRIP * 128, loads and min(8, max(4, loads)), stores and 2)
-    warps //= 2 if warps * staging.bytes > SHARED_BYTES - 4096 else 1
     return Choice(RowTiling(warps, blocks, staging), chunks, 128)
 
 
@@ -281,7 +278,8 @@ def _cost(body: Body, choice: Choice) -> float:
             mainloop *= 1 + 0.01 * max(0, tiling.columns + held - 232)  # registers spill
             time = max(mainloop, 2 * epilogue) + 0.45 * epilogue
         else:
-            time = mainloop + 0.9 * (50 + epilogue)
+            spills = tiling.columns / 2 + chunk * sum(_traffic(group)) / 8 > 240
+            time = mainloop + 0.9 * (50 + epilogue) + 800 * spills
         total += _across(group, tiling) * tiling.columns * time
     return total / _busy(body, tiling) ** IDLE_COST
 
@@ -298,4 +296,5 @@ def _epilogue(group: Group, tiling: GemmTiling) -> float:
     maxima = sum(sink.target.how == "sumexp" for sink in group.sinks)
     loaded -= min(loaded, 4) / 2 * bool(tiling.staging.held)  # these come during the mainloop
     traffic = 45 * loaded + 40 * stored * crowding + 25 * stored * _adds(group)
-    return (traffic + 8 * _work(group) + 260 * maxima) / len(group.products)
+    waits = any(node.op == "spread" for node in group.nodes) and group.unit >= 128  # for a norm
+    return (traffic + 8 * _work(group) + 260 * maxima + 300 * waits) / len(group.products)

@@ -41,7 +41,8 @@ def write_ops(scope: Scope, step: Step, in_float32: bool) -> None:
 
     def operand(node: Node) -> str:
         if node not in texts:
-            texts[node] = scope.assign(node, scope.value(node))
+            moved = scope.to_device(node) if node in given else ""
+            texts[node] = scope.assign(node, scope.value(node) + moved)
         return texts[node]
 
     for node in ir.topological(results, stop=given):

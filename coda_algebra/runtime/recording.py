@@ -1,4 +1,4 @@
-"""Runs a generated function on meta tensors, and notes its launches, products and memory."""
+"""Runs a generated function on meta tensors, and notes its launches, ops and memory."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from coda_algebra.lower.device.kernel import Kernel
+from coda_algebra.runtime.calls import Writer, aten, operands, writer
 
 MAX_BYTES = 512 << 20
 """A replay allocates everything at once. A pass that needs more keeps the GPU busy anyway."""
 
 _ALIGNMENT = 512
+_WITHOUT_WORK = (aten.empty.memory_format, aten.new_empty.default, aten._unsafe_view.default)
+_LOOPING = {"range", "spare"}  # what a loop calls, and a pass that finishes its result
 
 Generated = Callable[..., list[Tensor]]
-_Work = tuple[Kernel | None, list[int], Sequence[Tensor]]
+_Work = tuple[Kernel | Writer, list[int], Sequence[Tensor]]
 StandIn = Callable[[str, Kernel], Any]
 
 
@@ -48,7 +51,7 @@ class View(NamedTuple):
 
     def of(self, memory: Sequence[Tensor]) -> Tensor:
         x = memory[self.tensor]
-        x = x if x.dtype == self.dtype else x.view(self.dtype)
+        x = x if x.dtype == self.dtype else x.as_strided((0,), (1,)).view(self.dtype)
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 
@@ -66,10 +69,9 @@ class Launch(NamedTuple):
         return int(self.integers[2])
 
 
-class Product(NamedTuple):
-    left: int
-    right: int
-    result: int
+class Call(NamedTuple):
+    function: Writer
+    tensors: list[int]
 
 
 Packing = dict[int, View]
@@ -87,7 +89,7 @@ class Recording(NamedTuple):
     """Its tensors are the inputs, then those that it allocates, then views of those."""
 
     allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    work: list[Launch | Product]
+    work: list[Launch | Call]
     views: list[View]
     results: list[int]
     packing: Packing
@@ -98,25 +100,29 @@ class _Unrecordable(Exception):
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes launches and plain products. Any other op must only allocate, or make a view."""
+    """Notes launches, and the ops that do more than allocate or make a view."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.work: list[_Work] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.mm.default:
-            left, right = args
-            result = left.new_empty((left.shape[0], right.shape[1]))
-            self.work.append((None, [], (left, right, result)))
-            return result
-        if not (op.is_view or op is torch.ops.aten.empty.memory_format):
+        if op.is_view or op in _WITHOUT_WORK:
+            return op(*args, **kwargs or {})
+        function, tensors = writer(op, args, kwargs or {}), operands(args)
+        if function is None:
             raise _Unrecordable
-        return op(*args, **kwargs or {})
+        if op.overloadpacket is aten.mm:  # not every release has `out_dtype` on meta tensors
+            left, right, *dtype = args
+            result = left.new_empty((len(left), right.shape[1]), dtype=next(iter(dtype), None))
+        else:
+            result = op(*args, **kwargs or {})
+        if not result.is_meta:
+            raise _Unrecordable
+        self.work.append((function, [], (*tensors, result)))
+        return result
 
     def launch(self, kernel: Kernel, rows: int, *arguments: Any) -> None:
-        if kernel.chunk or any(kernel is x for x, _, _ in self.work):
-            raise _Unrecordable  # a loop is there to save memory, and a replay frees none
         integers, matrices = kernel.integers(rows, arguments)
         self.work.append((kernel, integers, matrices))
 
@@ -124,10 +130,12 @@ class _Recorder(TorchDispatchMode):
 def record(
     entry: Entry, tensors: list[Tensor], sizes: list[int], shown: int = 0
 ) -> Recording | None:
-    """None unless the pass consists of launches and products alone, has no loop, and is small.
+    """None unless the pass is small, has no loop, and can give each of its ops memory to write to.
 
     With `shown`, the results after so many are saved values, which it may pack.
     """
+    if not _LOOPING.isdisjoint(entry.function.__code__.co_names):
+        return None  # a loop is there to save memory, and a replay frees none
     recorder = _Recorder()
     listening = with_kernels(entry.function, lambda _, x: functools.partial(recorder.launch, x))
     with _disable_current_modes(), torch.inference_mode(False), torch._C._DisableAutocast():
@@ -148,7 +156,7 @@ def _storage(x: Tensor) -> int:
 
 
 class _Layout:
-    """Gives each result and operand of cuBLAS a tensor, and the other temporaries one to share.
+    """Gives each result and operand of an op a tensor, and the other temporaries one to share.
 
     The saved values that are neither, nor inputs, share another.
     """
@@ -163,7 +171,8 @@ class _Layout:
         self, work: Sequence[_Work], results: list[Tensor], shown: int
     ) -> Recording | None:
         """Of the results, all but the first `shown` may be packed."""
-        for x in (*results[:shown], *(x for kernel, _, xs in work if not kernel for x in xs)):
+        given = (x for how, _, xs in work if not isinstance(how, Kernel) for x in xs)
+        for x in (*results[:shown], *given):
             self._own(x)
         hidden = {i: x for i, x in enumerate(results) if _storage(x) not in self.starts}
         hidden = hidden if len(hidden) > 1 else {}
@@ -176,10 +185,10 @@ class _Layout:
         if sum(x.nbytes for x in self.tensors[self.given :]) > MAX_BYTES:
             return None
         listed = [
-            Launch(kernel, self._with_pointers(integers, operands))
-            if kernel
-            else Product(*map(self._position, operands))
-            for kernel, integers, operands in work
+            Launch(how, self._with_pointers(integers, tensors))
+            if isinstance(how, Kernel)
+            else Call(how, [*map(self._position, tensors)])
+            for how, integers, tensors in work
         ]
         positions = list(map(self._position, results))
         allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in self.tensors[self.given :]]

@@ -20,18 +20,19 @@ from coda_algebra.lower.device.loading import Cells
 from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
 from coda_algebra.planner import Schedule
 from coda_algebra.runtime.recording import (
+    Call,
     Entry,
     Generated,
     Launch,
     Packing,
     Pointer,
-    Product,
     Recording,
     record,
     unpack,
 )
 
 _CALLS_BEFORE_RECORDING, _MOST_LAYOUTS = 2, 64
+_unseen_by_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -91,7 +92,7 @@ def replayed(entries: Sequence[Entry], schedule: Schedule, device: int) -> list[
     return [forward, Replayed(Entry(backward, unpacking), device)]
 
 
-def _overlaps(work: Sequence[Launch | Product]) -> list[int]:
+def _overlaps(work: Sequence[Launch | Call]) -> list[int]:
     """Each launch's flags. A kernel that wants an idle GPU may come after the last one, too."""
     wants = [isinstance(x, Launch) and x.kernel.wants_idle_gpu(x.rows) for x in work]
     follows = [False, *(isinstance(x, Launch) for x in work)]
@@ -113,7 +114,7 @@ class Tape:
         places = {x: i for i, x in enumerate([*self.pointers, *fixed])}
         positions = ([places[x] for x in integers] for integers in listed)
         self.work = [
-            x if isinstance(x, Product) else x.kernel.launcher.bound(self.cells, next(positions))
+            x if isinstance(x, Call) else x.kernel.launcher.bound(self.cells, next(positions))
             for x in recording.work
         ]
         self.launches = len(listed)
@@ -128,8 +129,9 @@ class Tape:
         with cells.lock:
             cells.fill(stream, *[addresses[tensor] + byte for tensor, byte in self.pointers])
             for work in self.work:
-                if isinstance(work, Product):
-                    torch.mm(memory[work.left], memory[work.right], out=memory[work.result])
+                if isinstance(work, Call):
+                    with _unseen_by_autograd():  # or it would take the views above for stale
+                        work.function(*map(memory.__getitem__, work.tensors))
                 elif work():
                     failed: Any = self.recording.work[self.work.index(work)]
                     raise cells.failure(failed.kernel.launcher.path)

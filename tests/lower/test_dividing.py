@@ -114,6 +114,14 @@ def test_what_no_kernel_takes_leaves_its_siblings_fused(device, emulated):
     assert_matches(ODD_ROPE.function, *ODD_ROPE.tensors(torch.bfloat16, device))
 
 
+def test_a_number_on_the_cpu_may_meet_pytorchs_part(device, emulated):
+    def scaled(x, w, wv, cos, sin, scale):
+        return turned(heads(F.linear(x, w) * scale, 80), cos, sin)
+
+    tensors = *ODD_ROPE.tensors(torch.bfloat16, device), torch.tensor(1.5, requires_grad=True)
+    assert_matches(scaled, *tensors)
+
+
 def test_pytorch_widens_only_the_columns_that_it_computes_with(emulated):
     tensors = ODD_ROPE.tensors(torch.bfloat16, S=2048)
     outputs = runner(planned(ODD_ROPE, torch.bfloat16), S=2048)(*tensors)

@@ -7,10 +7,13 @@ from unittest import mock
 import pytest
 import torch
 from blocks import ALIGNED, BLOCKS, Block
+from lower.test_dividing import BLOCKS as DIVIDED
+from lower.test_dividing import ODD_ROPE
 from models.parity import results
 from torch.utils.checkpoint import checkpoint
 
 import coda_algebra as ca
+from coda_algebra.lower.device import copying
 from coda_algebra.lower.device.operands import FOLLOWS, HOLDS_BACK
 from coda_algebra.runtime import recording, replay
 
@@ -45,6 +48,19 @@ def test_a_replay_reads_its_own_inputs_and_keeps_earlier_results(name, device, p
     got = results(fast, tensors, {})
     results(fast, others, {})
     assert plays.call_count >= 3
+    assert_identical(got, expected)
+
+
+@pytest.mark.parametrize("name", [*DIVIDED, "odd_rope"])
+def test_pytorchs_ops_between_the_launches_are_replayed_too(name, device, plays, monkeypatch):
+    monkeypatch.setattr(copying, "_LONG_COPY", 1)
+    block = DIVIDED.get(name, ODD_ROPE)
+    tensors, others = (block.tensors(torch.bfloat16, device) for _ in range(2))
+    fast, expected = warmed(block, tensors)
+    results(fast, others, {})
+    got = results(fast, tensors, {})
+    results(fast, others, {})
+    assert plays.call_count >= 5
     assert_identical(got, expected)
 
 
@@ -98,7 +114,7 @@ def test_a_full_gemm_starts_early_only_after_a_kernel_that_holds_it_back():
             SimpleNamespace(wants_idle_gpu=lambda rows: rows > 1000), [0, 0, rows]
         )
 
-    small, full, product = launch(8), launch(4096), recording.Product(None, None, None)
+    small, full, product = launch(8), launch(4096), recording.Call(None, [])
     flags = replay._overlaps([full, full, full, small, product, full, small, full])
     both = HOLDS_BACK | FOLLOWS
     assert flags == [HOLDS_BACK, both, FOLLOWS, 0, HOLDS_BACK, 0, HOLDS_BACK, both]

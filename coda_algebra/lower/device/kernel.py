@@ -83,8 +83,7 @@ def spare(saved: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     """`a @ b` without rounding to 16 bits, added into `total` if there is one."""
-    if not (a.is_cuda and a.itemsize == 2):
-        a, b = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (a, b))
+    if a.itemsize != 2:
         return a @ b if total is None else total.add_(a @ b)
     if total is None:
         return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)

@@ -316,6 +316,11 @@ class ColumnTiling:
 
     threads: int = 512
     columns: int = 8
+    narrow: int = 0  # a segment of at most this width has four columns to a block
+
+    def share(self, segment: Segment) -> int:
+        """A block's columns."""
+        return 4 if segment.width <= self.narrow else self.columns
 
 
 @dataclass(frozen=True)

@@ -128,25 +128,25 @@ class ColumnProgram(Program):
     """
 
     def _starts(self) -> list[int]:
-        blocks = (-(-segment.width // self.tiling.columns) for segment in self.segments)
+        blocks = (-(-segment.width // self.tiling.share(segment)) for segment in self.segments)
         return [0, *itertools.accumulate(blocks)]
 
     def _shape(self, arguments: Arguments) -> tuple[Sequence[Register], int]:
         return (self._starts()[-1] * arguments.rows, 1, 1), self.tiling.threads
 
     def _run(self, arguments: Arguments, smem: Any) -> None:
-        columns, thread = self.tiling.columns, cute.arch.thread_idx()[0]
+        thread, warps = cute.arch.thread_idx()[0], self.tiling.threads // 32
         row, block = divide(cute.arch.block_idx()[0], self._starts()[-1])
-        scratch = smem.allocate_tensor(
-            Float32, cute.make_layout((columns, self.tiling.threads // 32))
-        )
+        scratch = smem.allocate_tensor(Float32, cute.make_layout((self.tiling.columns, warps)))
         arguments.follow_previous_kernel()
         for segment, (start, stop) in zip(
             self.segments, itertools.pairwise(self._starts()), strict=True
         ):
             with when((block >= start) & (block < stop)):
+                columns = self.tiling.share(segment)
                 column = (block - start) * columns + divide(thread, columns)[1]
-                operands = [self._read(arguments, x, row, column, scratch) for x in segment.reads]
+                read = functools.partial(self._read, arguments, scratch, row, column, columns)
+                operands = map(read, segment.reads)
                 for target, result in zip(segment.writes, segment.function(*operands), strict=True):
                     buffer = arguments.buffers[target.buffer]
                     address = buffer.address(target.dtype, row, target.column + column)
@@ -154,11 +154,17 @@ class ColumnProgram(Program):
                     store("global", address, target.dtype, each(lambda x: x, result).row(0), only)
 
     def _read(
-        self, arguments: Arguments, operand: Read, row: Register, column: Register, scratch: Any
+        self,
+        arguments: Arguments,
+        scratch: Any,
+        row: Register,
+        column: Register,
+        columns: int,
+        operand: Read,
     ) -> Value:
         if not isinstance(operand, Columns | ColumnPartials):
             return arguments.scalar(operand)  # type: ignore[arg-type]
-        buffer, columns = arguments.buffers[operand.buffer], self.tiling.columns
+        buffer = arguments.buffers[operand.buffer]
         column = operand.column + lesser(column, operand.width - 1)
         if isinstance(operand, Columns):
             return Value([load("global", buffer.address(operand.dtype, 0, column), operand.dtype)])
