@@ -9,6 +9,7 @@ from blocks import EPS, HEAD, SEQ
 from hand_schedule import CONFIGS, HandCoda
 from timing import bare_gemms, launching, new, on_one_thread, randn, replayed, training, weight
 from torch.utils.checkpoint import checkpoint
+from variants import SIZES, VARIANTS
 
 import coda_algebra as ca
 from coda_algebra.runtime.function import bind
@@ -218,6 +219,21 @@ def pattern(name, part="both", m=16384, h=4096, f=11008):
     return {"floor": lambda: [d @ w for _, w, d in operands]} | steps
 
 
+def variant(function, specs):
+    makers = {
+        "x": randn,
+        "t": randn,
+        "w": weight,
+        "g": lambda *shape: 1 + randn(shape, std=0.1),
+        "l": lambda *shape: torch.randint(SIZES["V"], shape, device="cuda"),
+    }
+    made = [(kind, makers[kind](*shape)) for kind, shape in specs]
+    leaves, others = ([x for kind, x in made if kind in kinds] for kinds in ("xwg", "tl"))
+    weights = [x for kind, x in made if kind == "w"]
+    floor = bare_gemms(products(SIZES["B"] * SIZES["S"], weights))
+    return against_compile(function, leaves, others, floor)
+
+
 def searched(case):
     """A case with the cost model's tilings, and with the fastest that a search finds."""
     default = case()
@@ -262,6 +278,7 @@ SUITES = {
         "GPT-2 head, 8,192 tokens": _case(head, 8192, 768, 50257, peers=False),
         "Head 2048, half the labels ignored": _case(head, 16384, 2048, 32768, False, 0.5),
     },
+    "variants": {title: _case(variant, *block) for title, block in VARIANTS.items()},
     "tuning": {
         "Layer 2560, 9,001 tokens": _case(searched, _case(plain_layer, 9001, 2560, 6912)),
         "Layer 1536, 16,384 tokens": _case(searched, _case(plain_layer, 16384, 1536, 8960)),

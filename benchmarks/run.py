@@ -1,6 +1,6 @@
 """Times coda-algebra beside its peers on a Hopper GPU, and writes the figures, a table and a chart.
 
-    python benchmarks/run.py OUT [layer head patterns others tuning models]
+    python benchmarks/run.py OUT [layer head patterns others variants tuning models]
 
 Suites that are not named keep the rows that OUT/results.json already has.
 """

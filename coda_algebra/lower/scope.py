@@ -17,6 +17,8 @@ from coda_algebra.lower.naming import Namespace
 from coda_algebra.lower.segments import Partials
 from coda_algebra.lower.statements import Statements
 
+_MAY_COPY = "reshaped"
+
 
 def _needs_padding(columns: int, dtype: torch.dtype) -> bool:
     """Whether dense rows of this width would not start on multiples of 16 bytes."""
@@ -49,6 +51,7 @@ class Scope:
         self.stored: dict[Node, Partials | None] = {}
         self.values: dict[Node, str] = {}  # in the node's shape
         self.matrices: dict[Node, tuple[str, tuple[Size, int]]] = {}  # as a kernel left them
+        self.copies: dict[str, str] = {}  # by expression, so that a second reader copies nothing
         self.partials: dict[Node, str] = {}
         self.lows: dict[Node, Matrix] = {}  # of the totals that are split
         self.spent: set[Node] = set()  # temporaries that no later step reads
@@ -105,7 +108,11 @@ class Scope:
         node = matrix.node
         if self.stored.get(node):
             return self.partials[node]
-        return self._reshaped(node, (matrix.rows, matrix.columns)) + self.to_device(node)
+        text = self._reshaped(node, (matrix.rows, matrix.columns)) + self.to_device(node)
+        if text.startswith(f"{_MAY_COPY}(") and not self.turn.first_row:
+            self.copies[text] = self.copies.get(text) or self.assign(node, text)
+            return self.copies[text]
+        return text
 
     def to_device(self, node: Node) -> str:
         """What follows the expression of a number, which may have come on the CPU."""
@@ -120,4 +127,4 @@ class Scope:
             return text
         sizes = ", ".join(map(self.size, shape)) or "()"
         may_copy = node.rank > 2 and node not in self.matrices and shape
-        return f"reshaped({text}, {sizes})" if may_copy else f"{text}.reshape({sizes})"
+        return f"{_MAY_COPY}({text}, {sizes})" if may_copy else f"{text}.reshape({sizes})"

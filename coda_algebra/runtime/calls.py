@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from coda_algebra.lower.device.copying import copied_into
+
 aten = torch.ops.aten
 
 Writer = Callable[..., Any]
@@ -20,9 +22,9 @@ Writer = Callable[..., Any]
 def writer(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Writer | None:
     """None unless the op has one result, and its tensors come ahead of its other arguments."""
     if op in (aten.clone.default, aten._to_copy.default):
-        return lambda source, result: result.copy_(source)
+        return lambda source, result: copied_into(result, source)
     if op is aten.copy_.default:
-        return lambda target, source, _: target.copy_(source)
+        return lambda target, source, _: copied_into(target, source)
     if op is aten.mm.default:
         return lambda left, right, result: torch.mm(left, right, out=result)
     if op is aten.full.default:

@@ -51,7 +51,7 @@ class View(NamedTuple):
 
     def of(self, memory: Sequence[Tensor]) -> Tensor:
         x = memory[self.tensor]
-        x = x if x.dtype == self.dtype else x.as_strided((0,), (1,)).view(self.dtype)
+        x = x if x.dtype == self.dtype else x.view(self.dtype)
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 

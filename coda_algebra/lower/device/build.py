@@ -16,7 +16,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -32,6 +32,7 @@ from coda_algebra.lower.device.operands import (
     Pairing,
     RowTiling,
     Swapping,
+    Transposing,
 )
 
 _COMPILERS = ("nvidia-cutlass-dsl", "quack-kernels")
@@ -116,6 +117,13 @@ def build(module: ModuleType) -> None:
         kernel.load = functools.partial(_load, path, kernel.count, _building.get(path, str))
 
 
+def build_scope(scope: Mapping[str, Any]) -> None:
+    """`build`, for the module that has these globals."""
+    module = ModuleType(scope["__name__"])
+    vars(module).update(scope)
+    build(module)
+
+
 def finished(path: Path) -> Path:
     """Wait until the entry is there."""
     return _waited(path, _building.get(path, str))
@@ -148,6 +156,7 @@ def _programs() -> dict[type, Any]:
     from coda_algebra.lower.device.gemm import GemmProgram
     from coda_algebra.lower.device.streaming import ColumnProgram, RowProgram
     from coda_algebra.lower.device.swaps import PairingProgram, SwappingProgram
+    from coda_algebra.lower.device.transposing import TransposingProgram
 
     return {
         GemmTiling: GemmProgram,
@@ -155,6 +164,7 @@ def _programs() -> dict[type, Any]:
         ColumnTiling: ColumnProgram,
         Pairing: PairingProgram,
         Swapping: SwappingProgram,
+        Transposing: TransposingProgram,
     }
 
 

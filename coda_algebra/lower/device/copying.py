@@ -1,4 +1,4 @@
-"""Strided copies. PyTorch works out the place of each element, so 16 bytes go as one element."""
+"""Strided copies, which PyTorch makes at a third of memory's speed, or less if they transpose."""
 
 from __future__ import annotations
 
@@ -8,16 +8,50 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_LONG_COPY = 1 << 21  # elements; a shorter copy takes less time than its two views on the host
+from coda_algebra.lower.device.build import build_scope
+from coda_algebra.lower.device.kernel import Kernel
+from coda_algebra.lower.device.operands import Transposing
+
+_LONG_COPY = 1 << 21  # elements; a shorter copy takes less time than choosing how to make it
 _FEW_PIECES = 8
+_SHORTEST_SIDE = 16  # of a matrix that a kernel transposes
+
+_transpose_2 = Kernel("source target", Transposing("bf16"))
+_transpose_4 = Kernel("source target", Transposing("f32"))
+_TRANSPOSERS = {2: _transpose_2, 4: _transpose_4}
 
 
 def copied_into(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`, for equal shapes and dtypes."""
-    if source.numel() >= _LONG_COPY and _is_in_pieces(source) and _is_in_pieces(target):
+    """`target.copy_(source)`, for equal shapes."""
+    alike = source.is_cuda and target.is_cuda and source.dtype == target.dtype
+    if not alike or source.numel() < _LONG_COPY or source.is_neg():
+        return target.copy_(source)
+    if _is_in_pieces(source) and _is_in_pieces(target):  # then 16 bytes go as one element
         target.view(torch.complex128).copy_(source.view(torch.complex128))
-        return target
-    return target.copy_(source)
+    elif (kernel := _TRANSPOSERS.get(source.itemsize)) and (stacks := stacked(source, target)):
+        if kernel.load is None:
+            build_scope(globals())
+        kernel(*stacks)
+    else:
+        target.copy_(source)
+    return target
+
+
+def stacked(source: Tensor, target: Tensor) -> tuple[int, Tensor, Tensor] | None:
+    """If a copy transposes matrices: their count, and both tensors as stacks of them."""
+    axes: list[tuple[int, int, int]] = []  # sizes and strides, with neighbours joined
+    listed = zip(source.shape, source.stride(), target.stride(), strict=True)
+    for size, read, written in sorted((x for x in listed if x[0] > 1), key=lambda x: -x[2]):
+        continues = axes and axes[-1][1:] == (size * read, size * written)
+        axes.append((size * (axes.pop()[0] if continues else 1), read, written))
+    match axes:
+        case [*outer, (width, 1, written), (height, read, 1)] if len(outer) < 2:
+            count, *strides = outer[0] if outer else (1, height * read, width * written)
+            fits = strides == [height * read, width * written]
+            if fits and min(height, width) >= _SHORTEST_SIDE:
+                source = source.as_strided((count * height, width), (read, 1))
+                return count, source, target.as_strided((count * width, height), (written, 1))
+    return None
 
 
 def _is_in_pieces(x: Tensor) -> bool:

@@ -37,6 +37,7 @@ from coda_algebra.lower.device.operands import (
     Swapping,
     Tile,
     Tiling,
+    Transposing,
 )
 
 counts: Counter[str] = Counter()
@@ -63,7 +64,9 @@ def aligned(matrix: Tensor, address_bits: int = 15, boxed: bool = True) -> Tenso
         or (boxed and (pitch * matrix.itemsize & 15 or pitch < width))
         or (step != 1 and width != 1)
     ):
-        return padded(height, width, matrix.dtype, matrix.device).copy_(matrix)
+        from coda_algebra.lower.device.copying import copied_into  # which has kernels itself
+
+        return copied_into(padded(height, width, matrix.dtype, matrix.device), matrix)
     return matrix
 
 
@@ -141,7 +144,7 @@ class Kernel:
     def __init__(
         self,
         buffers: str,
-        tiling: Tiling | Pairing | Swapping,
+        tiling: Tiling | Pairing | Swapping | Transposing,
         *segments: Segment,
         chunk: Chunk | None = None,
         unless_one: Scalar | None = None,

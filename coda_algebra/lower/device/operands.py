@@ -342,4 +342,14 @@ class Swapping:
     restores: bool = False
 
 
+@dataclass(frozen=True)
+class Transposing:
+    """Copies the bits of matrices into their transposes. The kernel's rows count the matrices.
+
+    The buffers are the source and the target. Each has its matrices one below the other.
+    """
+
+    dtype: str
+
+
 Tiling = GemmTiling | RowTiling | ColumnTiling
