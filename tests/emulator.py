@@ -118,6 +118,9 @@ class Kernel(kernel.Kernel):
 
     def integers(self, rows, arguments):
         integers, matrices = super().integers(rows, arguments)
+        written = {x.buffer for segment in self.segments for x in segment.writes}
+        pairs = zip(self.buffers, arguments, matrices, strict=False)
+        assert all(x is y for name, x, y in pairs if name in written), "a result goes into a copy"
         self.forms[rows] = [(x.shape[1], x.dtype) for x in matrices]
         return integers, matrices
 

@@ -80,7 +80,7 @@ class Step:
         """The outputs that are stored as per-tile partials."""
         if self.kind == "torch":
             return []
-        return [x for x in self.outputs if is_row_statistic(x) or is_sum_of_rows(x)]
+        return [x for x in self.outputs if is_row_statistic(x) or is_sum_of_rows(x, self.inputs)]
 
     def _uncast(self, node: Node) -> Node:
         while node.op == "cast" and node not in self.inputs:
@@ -131,22 +131,25 @@ def is_column_statistic(node: Node) -> bool:
     return node.op == "sum" and 0 in node.attrs[0]
 
 
-def summed_by_sequence(node: Node) -> Node | None:
-    """The rows whose sum the node is, if it has one sum for every so many adjacent rows."""
+def summed_by_sequence(node: Node, given: Container[Node] = ()) -> Node | None:
+    """The rows whose sum the node is, if it has one sum for every so many adjacent rows.
+
+    A step that is `given` each sequence as one row only sums some of that row's columns.
+    """
     if node.op != "sum" or node.attrs[0] != (1,) or is_row_statistic(node):
         return None
     (grouped,) = node.inputs
-    while grouped.op == "cast" and grouped.inputs[0].dtype.is_floating_point:
+    while grouped.op == "cast" and grouped not in given:
         (grouped,) = grouped.inputs
-    if grouped.op != "reshape" or not grouped.dtype.is_floating_point:
+    if grouped.op != "reshape" or grouped in given or not grouped.dtype.is_floating_point:
         return None
     rows = product(grouped.shape[:2])
     return grouped.inputs[0] if grouped.inputs[0].shape[:1] == (rows,) != node.shape[:1] else None
 
 
-def is_sum_of_rows(node: Node) -> bool:
+def is_sum_of_rows(node: Node, given: Container[Node] = ()) -> bool:
     """Whether the node sums over all rows, or over those of each sequence."""
-    return is_column_statistic(node) or summed_by_sequence(node) is not None
+    return is_column_statistic(node) or summed_by_sequence(node, given) is not None
 
 
 def is_over_rows(node: Node) -> bool:

@@ -221,7 +221,7 @@ class Declaration:
                 if tall(node)
                 else op.Scalar(name, dtype, column)
             )
-        if is_tile(node):
+        if is_tile(node) and self.body.domain != "columns":
             span |= {"period": period, "scattered": scattered}
             return self._tile(name, matrix.node, matrix.cyclic, **span)
         return op.Columns(name, dtype, period=period, each=each, **span)

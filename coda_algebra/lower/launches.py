@@ -75,7 +75,7 @@ def _buffer(scope: Scope, kernel: Declaration, target: Target) -> str:
         scope.matrices[node] = name, (kernel.body.rows, target.source.columns)
         copy = "" if _is_spare(scope, kernel, target.source) else ".clone()"
         return scope.code.assign(name, scope.matrix(target.source) + copy)
-    fresh = empty(rows, columns, node.dtype, boxed=target.how == "tile")
+    fresh = empty(rows, columns, node.dtype, boxed=target.how == "tile" or height != 1)
     fresh += ".zero_()" * (turn.skips_rows and kernel.body.rows != ROWS and target.how == "tile")
     scope.matrices[node] = name, (height, columns)
     place = turn.places.pop(node, "") or _reusable(scope, kernel, target)

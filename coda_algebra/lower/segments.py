@@ -100,7 +100,7 @@ def analyse(step: Step, stored: Stored, chunk: int | None, lows: Mapping[Node, M
     held = {stored.get(node.attrs[0].node) for node in nodes if node.op == "load"}
     kinds = {partials.how == "columns" for partials in held if partials}
     by_row = flatten.rows != 1 or False in kinds or any(node.op == "total" for node in nodes)
-    by_row &= not all(stored.get(x) and summed_by_sequence(x) for x in step.inputs or step.outputs)
+    by_row &= not any(stored.get(x) and summed_by_sequence(x) for x in step.inputs)
     domain: Any = (
         "gemm" if any(n.op == "product" for n in nodes) else "rows" if by_row else "columns"
     )
@@ -135,7 +135,7 @@ def _target(node: Node, flatten: Flattener) -> Target:
     storage(node.dtype)
     if (guard := guarded(node)) and node in flatten.speculated:
         return Target(node, "guard", flatten(guard.values), flatten(guard.estimate).attrs[0])
-    if terms := summed_by_sequence(node):
+    if terms := summed_by_sequence(node, flatten.inputs):
         flatten.count_rows(terms.shape[0])
         return Target(node, "columns", flatten(terms))
     inner, summed = node, False

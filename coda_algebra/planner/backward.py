@@ -13,6 +13,7 @@ from coda_algebra.planner.derivation import Derivation, Rewriter
 from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first
 from coda_algebra.planner.roles import in_rows
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
+from coda_algebra.rules.row_form import Layout, row_form
 
 _FULL_ENOUGH = 0.85  # of the GPU. With an epilogue, a GEMM of few tiles cannot split its depth.
 
@@ -25,6 +26,7 @@ def tidy(program: Derivation, count: int, early: int) -> Derivation:
     program = program.sweep(lambda _, rebuilt: layout.value_of_detach(rebuilt))
     program = program.sweep(lambda _, rebuilt: row_shift.CANCELLATION(rebuilt))
     program = program.exhaust(lambda _: broadcasts_last).sweep(_shifts_first)
+    program = program.sweep(_maps_on_rows(program, count))
     program = program.sweep(_transfers(program, count))
     program = program.exhaust(lambda current: _weight_layouts(current, count))
     program = program.exhaust(lambda current: slices_first(current, through_gemms=True))
@@ -43,6 +45,24 @@ def _shifts_first(node: Node, rebuilt: Node) -> Rewrite | None:
 
 def _forward(program: Derivation, count: int) -> set[Node]:
     return set(ir.topological(program.outputs[:count]))
+
+
+def _maps_on_rows(program: Derivation, count: int) -> Rewriter:
+    """The gradient of an op along each sequence starts from maps that kernels could compute."""
+    forward = _forward(program, count)
+
+    def rewrite(node: Node, rebuilt: Node) -> Rewrite | None:
+        if node in forward or in_rows(rebuilt) or not ir.is_elementwise(rebuilt.op):
+            return None
+        whole = (x for x in rebuilt.inputs if x.op == "reshape" and x.shape == rebuilt.shape)
+        for rows in filter(in_rows, (x.inputs[0] for x in whole)):
+            first = rebuilt.rank - rows.rank + 1
+            if first > 1 and rebuilt.shape[first:] == rows.shape[1:]:
+                axes = tuple(range(rebuilt.rank))
+                return row_form(rebuilt, Layout(axes[:first], axes[first:]))
+        return None
+
+    return rewrite
 
 
 def _transfers(program: Derivation, count: int) -> Rewriter:

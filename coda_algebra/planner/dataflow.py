@@ -80,7 +80,8 @@ def _in_step(step: Step, stored: Collection[Node], partials: Collection[Node]) -
     if any(node.op in ("permute", "gather") for node in body):
         yield "moves elements between tiles"
     pairs = {x: running_max(x) for x in step.partials}
-    waiting = {x for x in body if is_sum_of_rows(x) or (products and is_row_statistic(x))}
+    waiting = {x for x in body if is_sum_of_rows(x, step.inputs)}
+    waiting |= {x for x in body if products and is_row_statistic(x)}
     for output in step.outputs:
         operands = guarded(output) if output in step.guards else output.inputs
         needed = set(ir.topological(operands or (), stop=[*step.inputs, *step.guards])) & waiting

@@ -15,6 +15,7 @@ from coda_algebra.ir.steps import (
     VIEWS,
     is_column_statistic,
     is_row_statistic,
+    rearranged,
     running_max,
     viewed,
 )
@@ -108,7 +109,8 @@ def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """Each `x` and `max(x)` that are compared, as they are in the gradient of the maximum."""
     tests = (node.inputs for node in nodes if node.op in ("eq", "ne", "lt", "le"))
     pairs = ((x, viewed(top)) for pair in tests for x, top in (pair, pair[::-1]))
-    return [(x, top) for x, top in pairs if top.op == "max" and top.inputs[0] is x]
+    maxima = ((x, top) for x, top in pairs if top.op == "max")
+    return [(x, top) for x, top in maxima if rearranged(top.inputs[0]) is rearranged(x)]
 
 
 def _unsigned(node: Node) -> Node:

@@ -47,6 +47,7 @@ def block_of_sequences(seed):
         lambda t, w: t @ w,
         lambda t, w: t - t.tanh().mean(1, keepdim=True),
         lambda t, w: t * t.mean(0).cos(),
+        lambda t, w: t - t.amax(1, keepdim=True),
         lambda t, w: t.softmax(1) * 50,
         lambda t, w: torch.cat([t[..., size:], -t[..., :size]], -1),
     ]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import block, heads, rms_norm
+from blocks import Block, block, heads, rms_norm
 from models.parity import assert_matches
 from planner.harness import assert_like_eager, kinds, planned
 
@@ -71,6 +71,14 @@ def test_a_pooled_tile_is_not_stored():
     with torch.no_grad():
         plan = ca.plan(block.function, *block.tensors(torch.bfloat16))
     assert [len(x["outputs"]) for x in plan.to_dict()["forward"] if x["kind"] == "gemm"] == [1]
+
+
+@pytest.mark.parametrize("before", [torch.positive, torch.tanh, F.relu])
+def test_a_maximum_over_each_sequence_has_its_gradient_from_kernels(before, device, emulated):
+    block = Block(lambda x, w: before(F.linear(x, w)).amax(1), {"x": TOKENS, "w": WEIGHT})
+    schedule = planned(block, torch.bfloat16)
+    assert "t" not in kinds(schedule.backward) and verify_schedules([schedule])
+    assert_matches(block.function, *block.tensors(torch.bfloat16, device, F=201))
 
 
 def test_short_sequences_are_summed_by_pytorch():

@@ -167,7 +167,9 @@ class ColumnProgram(Program):
         buffer = arguments.buffers[operand.buffer]
         column = operand.column + lesser(column, operand.width - 1)
         if isinstance(operand, Columns):
-            return Value([load("global", buffer.address(operand.dtype, 0, column), operand.dtype)])
+            return Value(
+                [load("global", buffer.address(operand.dtype, row, column), operand.dtype)]
+            )
         if operand.each:
             length = Int32(arguments.numbers[operand.each.buffer])
             low, high = (divide(x, STRIP)[0] for x in (row * length, (row + 1) * length - 1))
