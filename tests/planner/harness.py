@@ -23,7 +23,7 @@ def results(function, tensors):
     outputs = function(*tensors)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in outputs]
+    seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
     trained = [x for x in tensors if x.requires_grad]
     return [*outputs, *torch.autograd.grad(outputs, trained, seeds, allow_unused=True)]
 
