@@ -105,12 +105,18 @@ def _traffic(group: Group) -> tuple[float, float]:
 
 
 def _require_registers(group: Group) -> None:
-    """A thread holds an eighth of each loaded column's bytes, and half of each accumulator's."""
+    """A register for 8 bytes of a row: of what it loads, and of whole heads in float32."""
     loaded, stored = _traffic(group)
-    if group.unit > 128 and group.unit * (loaded + 4 * len(group.products)) / 8 > _REGISTERS:
+    held = loaded + 4 * (len(group.products) + _normalises_heads(group))
+    if group.unit > 128 and group.unit * held / 8 > _REGISTERS:
         raise Refused(f"its groups of {group.unit} columns do not fit in registers")
     if group.products and loaded + stored > _MOST_TRAFFIC * len(group.products):
         raise Refused("its epilogue moves too many tiles")
+
+
+def _normalises_heads(group: Group) -> bool:
+    """Whether a wide head's columns wait for a value that they all share."""
+    return any(node.op == "spread" and node.attrs[0] >= 128 for node in group.nodes)
 
 
 def _staging(body: Body, box_bytes: int, slots: int, pingpong: bool) -> Staging:
@@ -296,5 +302,5 @@ def _epilogue(group: Group, tiling: GemmTiling) -> float:
     maxima = sum(sink.target.how == "sumexp" for sink in group.sinks)
     loaded -= min(loaded, 4) / 2 * bool(tiling.staging.held)  # these come during the mainloop
     traffic = 45 * loaded + 40 * stored * crowding + 25 * stored * _adds(group)
-    waits = any(node.op == "spread" for node in group.nodes) and group.unit >= 128  # for a norm
-    return (traffic + 8 * _work(group) + 260 * maxima + 300 * waits) / len(group.products)
+    waiting = 260 * maxima + 300 * _normalises_heads(group)
+    return (traffic + 8 * _work(group) + waiting) / len(group.products)

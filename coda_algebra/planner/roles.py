@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -113,6 +113,12 @@ def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     return [(x, top) for x, top in maxima if rearranged(top.inputs[0]) is rearranged(x)]
 
 
+def wide_sums(nodes: Iterable[Node]) -> list[Node]:
+    """The sums of groups of columns that no tile holds, but that could each be a row."""
+    sums = (x for x in nodes if x.op == "sum" and x.attrs[0] == (2,) and in_rows(x.inputs[0]))
+    return [x for x in sums if role_of(x) is Role.FOREIGN]
+
+
 def _unsigned(node: Node) -> Node:
     while node.op in ("abs", "neg", "reshape"):
         node = node.inputs[0]
@@ -120,9 +126,14 @@ def _unsigned(node: Node) -> Node:
 
 
 class Roles:
-    """The roles and needs of a program's nodes. `kept` values are only ever read from memory."""
+    """The roles and needs of a program's nodes. `kept` values are only ever read from memory.
 
-    def __init__(self, program: Derivation, working: torch.dtype, kept: set[Node]) -> None:
+    Row kernels compute the `wide` sums.
+    """
+
+    def __init__(
+        self, program: Derivation, working: torch.dtype, kept: set[Node], wide: Collection[Node]
+    ) -> None:
         self.notes, self.working = program.notes, working
         self.tall = has_many_tokens(program.nodes)
         self.slow = self._slow_products(program.nodes)
@@ -141,8 +152,10 @@ class Roles:
         self.generated: set[Node] = set()  # made from no input, and by no GEMM or statistic
         self._per_group: set[Node] = set()  # one value for each group of columns
         self._regrouped: set[Node] = set()  # its chain of local ops moves columns
+        self._by_head: set[Node] = set()  # its chain has a sum that no tile holds
         self._verdicts: dict[tuple[Node, Node], bool] = {}
         known = dict.fromkeys(self.slow, Role.FOREIGN) | dict.fromkeys(self.guards, Role.GUARD)
+        known |= dict.fromkeys(wide, Role.LOCAL)
         known |= {part: Role.TERM for guard in self.guards.values() for part in guard.parts}
         for node in program.nodes:
             self.role[node] = known.get(node) or role_of(node)
@@ -157,6 +170,9 @@ class Roles:
                 self.kept.add(node)  # the step that takes its maximum may be unable to store it
             if self._is_regrouped(node):
                 self._regrouped.add(node)
+            maps = (x for x in node.inputs if self.role[x] not in STATISTICS)
+            if node in wide or (self._is_chained(node) and not self._by_head.isdisjoint(maps)):
+                self._by_head.add(node)
             self.needs[node] = self._needs(node)
             self.precision[node] = self._precision(node)
 
@@ -195,6 +211,8 @@ class Roles:
         Roles settle that for one op. Where columns move, the groups of several ops may combine
         into one that is too wide, so the verifier's test decides.
         """
+        if node in self._by_head:
+            return False
         near, far = self.needs[node]
         if node not in self._regrouped or accumulator not in near:
             return True
@@ -251,11 +269,12 @@ class Roles:
         return node.op in ("sum", "max") or any(inherited)
 
     def _is_regrouped(self, node: Node) -> bool:
-        role = self.role[node]
-        if role is Role.LOCAL and node.op in ("slice", "cat", "sum", "max"):
+        if self.role[node] is Role.LOCAL and node.op in ("slice", "cat", "sum", "max"):
             return True
-        chained = role in (Role.LOCAL, Role.JOIN, *STATISTICS)
-        return chained and not self._regrouped.isdisjoint(node.inputs)
+        return self._is_chained(node) and not self._regrouped.isdisjoint(node.inputs)
+
+    def _is_chained(self, node: Node) -> bool:
+        return self.role[node] in (Role.LOCAL, Role.JOIN, *STATISTICS)
 
     def _needs(self, node: Node) -> Needs:
         if self.role[node] is Role.ACCUMULATOR:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from coda_algebra import ir
+from coda_algebra import ir, lower
 from coda_algebra.ir import Node, Sizes
 from coda_algebra.ir.steps import Pass, Step, rearranged, running_max, viewed
 from coda_algebra.planner import heads, targets
 from coda_algebra.planner.assembly import Assembly
-from coda_algebra.planner.costs import elements
+from coda_algebra.planner.costs import elements, steps_with_loops
 from coda_algebra.planner.dependence import descendants
 from coda_algebra.planner.joint import Joint
 from coda_algebra.planner.loops import with_loop
@@ -20,7 +20,7 @@ from coda_algebra.planner.options import Options
 from coda_algebra.planner.phases import Phase, Phases
 from coda_algebra.planner.placement import Placement, Record, Target
 from coda_algebra.planner.region import Region
-from coda_algebra.planner.roles import STATISTICS, Role, Roles, role_of
+from coda_algebra.planner.roles import STATISTICS, Role, Roles, role_of, wide_sums
 from coda_algebra.planner.schedule import Schedule
 from coda_algebra.planner.storage import choose_storage
 from coda_algebra.rules.matching import width
@@ -31,10 +31,22 @@ _WIDE_ROW = 16384
 
 
 def scheduled(region: Region, joint: Joint, options: Options) -> Schedule:
-    """Assign every op to a step."""
+    """Assign every op to a step. PyTorch sums wide groups, unless kernels can do all the work."""
+    joint, looped = _looped(joint, region.example_sizes, options)
+    if wide := wide_sums(joint.program.nodes):
+        schedule = _scheduled(region, joint, options, looped, wide)
+        steps = (x for work in schedule.passes for x in steps_with_loops(work))
+        refusals = (lower.refusal(step, loop is not None) for step, loop in steps)
+        if all(refusal.is_fused for refusal in refusals if refusal):
+            return schedule
+    return _scheduled(region, joint, options, looped, ())
+
+
+def _scheduled(
+    region: Region, joint: Joint, options: Options, looped: Sequence[Node], wide: Sequence[Node]
+) -> Schedule:
     graph, sizes = region.graph, region.example_sizes
-    joint, looped = _looped(joint, sizes, options)
-    placement, first, second = _prepared(joint, looped, _working_dtype(region, joint))
+    placement, first, second = _prepared(joint, looped, wide, _working_dtype(region, joint))
 
     leaving = {target.node for target in first.leaving}
     early = map(placement.roles.base, joint.early_gradients)
@@ -96,7 +108,7 @@ def _working_dtype(region: Region, joint: Joint) -> torch.dtype:
 
 
 def _prepared(
-    joint: Joint, looped: Sequence[Node], working: torch.dtype
+    joint: Joint, looped: Sequence[Node], wide: Sequence[Node], working: torch.dtype
 ) -> tuple[Placement, Phases, Phases]:
     """An empty placement, and the phases of the forward and of the backward."""
     program = joint.program
@@ -105,7 +117,7 @@ def _prepared(
     backward = [x for x in ir.topological(joint.gradients, stop=shared) if x not in shared]
     early = map(viewed, joint.early_gradients)
     kept = {node for node in early if role_of(node) not in (Role.INPUT, *STATISTICS)}
-    roles = Roles(program, working, kept)
+    roles = Roles(program, working, kept, wide)
     unscaled = [x for x in forward if x.op == "matmul" and x.inputs[0] in roles.patched]
     finished = descendants(unscaled, forward).intersection(kept)
     final = _only_scaled(joint)
@@ -116,7 +128,7 @@ def _prepared(
     merged.update(node for node in statistics if width(node.inputs[0]) > _WIDE_ROW)
     merged |= {top for top in map(running_max, merged) if top}
     if leaving := {target.node for target in first.leaving + second.leaving}:
-        roles = Roles(program, working, kept | leaving)
+        roles = Roles(program, working, kept | leaving, wide)
     return Placement(roles, program.nodes, merged), first, second
 
 

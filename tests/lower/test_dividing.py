@@ -60,6 +60,16 @@ def heads_within_groups(y, decay, z, g, w):
     return F.linear(rms_norm(gated.unflatten(-1, (2, 512)), 1).flatten(2) * g, w)
 
 
+@block(BLOCKS, y="B S 1024", z="B S 1024", g="2 512; gain", w="H 1024; weight")
+def norm_in_wide_groups(y, z, g, w):
+    return F.linear(rms_norm((y * F.silu(z)).unflatten(-1, g.shape), g).flatten(2), w)
+
+
+@block(BLOCKS, **START, w="512 H; weight", gq="256; gain", cos="S 128; table", sin="S 128; table")
+def heads_too_wide_for_registers(x, g, w, gq, cos, sin):
+    return turned(rms_norm(heads(F.linear(rms_norm(x, g), w), 256), gq), cos, sin)
+
+
 @block(BLOCKS, x="B S H", w="128 H; weight", scale="B S 2 1")
 def one_normalised_head(x, w, scale):
     normed = rms_norm(F.linear(x, w).unflatten(-1, (2, 64)), 1)
@@ -99,6 +109,12 @@ def test_a_sum_over_experts_stores_none_of_its_terms():
     schedule = planned(BLOCKS["experts_added_up"], torch.bfloat16)
     assert (kinds(schedule.forward), kinds(schedule.backward).count("t")) == ("rg", 0)
     assert all(x.shape[1:] != (8, RAGGED["H"]) for x in schedule.forward.steps[0].outputs)
+    assert verify_schedules([schedule])
+
+
+def test_a_norm_in_wide_groups_is_one_row_kernel_each_way():
+    schedule = planned(BLOCKS["norm_in_wide_groups"], torch.bfloat16)
+    assert (kinds(schedule.forward), sorted(kinds(schedule.backward))) == ("rg", [*"ggmr"])
     assert verify_schedules([schedule])
 
 
