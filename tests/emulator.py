@@ -74,6 +74,7 @@ VOCABULARY |= {
     "integer": _lifted(torch.Tensor.long),
     "rounded": lambda x, dtype: torch.as_tensor(x).to(_HALVES[dtype]).float(),
     "pick": lambda x, start, stop, of: _groups(x, of)[..., start:stop].flatten(1),
+    "take": lambda x, a, b, of: _groups(x, of)[..., torch.arange(a, b) % of].flatten(1),
     "join": _join,
     "put": lambda column, x: torch.cat(torch.broadcast_tensors(column, torch.as_tensor(x)), 1),
     "fold": lambda how, x, of: _groups(x, of).sum(2) if how == "sum" else _groups(x, of).amax(2),

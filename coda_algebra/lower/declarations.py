@@ -215,6 +215,8 @@ class Declaration:
         if scattered:
             self._buffer(ORDER)
         each = self._each(matrix.each)
+        if column + period > matrix.columns:
+            span["exists"] = matrix.columns - column
         if width(node) == 1:
             return (
                 op.Rows(name, dtype, column, matrix.cyclic, scattered, each)

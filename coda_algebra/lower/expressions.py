@@ -25,7 +25,7 @@ SPELLINGS = {
 
 VOCABULARY = sorted(
     {*SPELLINGS.values(), "sqrt", "rsqrt", "real", "integer", "inf", "power"}
-    | {"pick", "join", "fold", "spread", "widen", "rounded", "put"}
+    | {"pick", "take", "join", "fold", "spread", "widen", "rounded", "put"}
 )
 _WRITTEN_OUT = ("add", "mul", "neg", "pow", "cast", "detach")
 _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(5)
@@ -115,8 +115,8 @@ def _render(node: Node, texts: Mapping[Node, _Text], chunk: Callable[[Node], int
             return call("real" if node.dtype.is_floating_point else "integer")
         case "rounded":
             return call("rounded", f'"{node.attrs[0]}"')
-        case "pick":
-            return call("pick", *map(str, node.attrs[:2]), f"of={node.attrs[2]}")
+        case "pick" | "take":
+            return call(node.op, *map(str, node.attrs[:2]), f"of={node.attrs[2]}")
         case "join":
             return call("join", f"widths={[width(x) // node.attrs[0] for x in node.inputs]}")
         case "fold":

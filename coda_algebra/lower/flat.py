@@ -2,8 +2,8 @@
 
 Flat nodes have the shape `(tall, width)`, where `tall` says whether the value differs from row to
 row. Besides elementwise ops and `rounded`, there are leaves (`load`, `index`, `product`, `const`),
-the moves `pick`, `join`, `fold`, `spread` and `widen`; `total`, which reduces a whole row; and
-`put`, which pairs a value per row with the column where it goes.
+the moves `pick`, `take`, `join`, `fold`, `spread` and `widen`; `total`, which reduces a whole row;
+and `put`, which pairs a value per row with the column where it goes.
 """
 
 from __future__ import annotations
@@ -149,8 +149,21 @@ def repeat(x: Node, times: int) -> Node:
     return get(x)
 
 
+def parts(node: Node) -> list[int]:
+    """The columns that make one group of a move, part by part."""
+    match node.op:
+        case "pick":
+            start, stop, period = node.attrs
+            return [start, stop - start, period - stop]
+        case "join":
+            return [width(part) // node.attrs[0] for part in node.inputs]
+        case "fold" | "spread" | "take":
+            return [node.attrs[-1]]
+    return []
+
+
 def is_elementwise_flat(node: Node) -> bool:
-    moves = ("pick", "join", "fold", "spread", "widen", "total", "put", *LEAVES)
+    moves = ("pick", "take", "join", "fold", "spread", "widen", "total", "put", *LEAVES)
     return node.op not in (*moves, "const")
 
 
@@ -177,13 +190,13 @@ def window(x: Node, start: Fraction, stop: Fraction) -> Node:
             column += first
         return Node(x.op, (), (source, column, period), (x.shape[0], columns), x.dtype)
     if x.op == "join" and x.attrs[0] == 1:
-        parts, offset = [], 0
+        kept, offset = [], 0
         for part in x.inputs:
             low, high = max(first - offset, 0), min(last - offset, width(part))
             if low < high:
-                parts.append(window(part, Fraction(low, width(part)), Fraction(high, width(part))))
+                kept.append(window(part, Fraction(low, width(part)), Fraction(high, width(part))))
             offset += width(part)
-        return join(parts, 1)
+        return join(kept, 1)
     operands = [part if width(part) == 1 else window(part, start, stop) for part in x.inputs]
     match x.op:
         case "join":

@@ -16,6 +16,7 @@ from coda_algebra import ir
 from coda_algebra.ir import Node, Size
 from coda_algebra.ir.steps import Step, guarded, summed_by_sequence
 from coda_algebra.lower import flat
+from coda_algebra.lower.aligning import in_blocks
 from coda_algebra.lower.device.operands import ITEM_BYTES
 from coda_algebra.lower.flat import Refused, tall, width
 from coda_algebra.lower.flattening import Flattener, Matrix, count, storage
@@ -229,12 +230,22 @@ def _grouped(sinks: Sequence[Sink], domain: str) -> list[list[Sink]]:
 
 
 def _group(sinks: list[Sink], domain: str) -> Group:
+    """Moves that cut blocks of 8 columns cost shuffles, unless each thread has the columns."""
+    try:
+        return _as_it_is(sinks, domain)
+    except Refused:
+        aligned = [sink._replace(value=in_blocks(sink.value)) for sink in sinks]
+        if aligned == sinks:
+            raise
+    return _as_it_is(aligned, domain)
+
+
+def _as_it_is(sinks: list[Sink], domain: str) -> Group:
     nodes = ir.topological([sink.value for sink in sinks], stop=_TOTALS)
     level, wide = max(_level(sink.value) for sink in sinks), [n for n in nodes if width(n) > 1]
     base = next((width(n) for n in nodes if n.op == "product"), max(map(width, nodes)))
     if domain == "columns":
-        moves = ("pick", "join", "fold", "spread", "index")
-        if any(n.op in moves or (n.op == "load" and n.attrs[2]) for n in nodes):
+        if any(flat.parts(n) or n.op == "index" or (n.op == "load" and n.attrs[2]) for n in nodes):
             raise Refused("it moves columns after merging them")
         return Group(sinks, nodes, level, base, 1, defaultdict(lambda: 2))
     runs = _runs(wide, [sink.value for sink in sinks])
@@ -261,28 +272,16 @@ def _group(sinks: list[Sink], domain: str) -> Group:
     return Group(sinks, nodes, level, base, unit, defaultdict(lambda: 2, runs))
 
 
-def _parts(node: Node) -> list[int]:
-    """The columns that make one group of a move, part by part."""
-    match node.op:
-        case "pick":
-            start, stop, period = node.attrs
-            return [start, stop - start, period - stop]
-        case "join":
-            return [width(part) // node.attrs[0] for part in node.inputs]
-        case "fold" | "spread":
-            return [node.attrs[-1]]
-    return []
-
-
 def _group_sizes(node: Node, runs: Mapping[Node, int]) -> list[tuple[Node, int]]:
     """Check that a move stays within each thread's registers, and give the group that it needs."""
     if node.op in flat.LEAVES and node.attrs[2] % (4 * runs[node]):
         raise Refused(f"a head of {node.attrs[2]} columns is no multiple of {4 * runs[node]}")
-    if not (parts := _parts(node)):
+    if not (parts := flat.parts(node)):
         return []
     whole, size = node if node.op in ("join", "spread") else node.inputs[0], sum(parts)
     run = runs[whole]
-    if not run or (run % size if size < 8 else any(part % (4 * run) for part in parts)):
+    crosses = not run or (run % size if size < 8 else any(part % (4 * run) for part in parts))
+    if crosses or (node.op == "take" and run != 2):
         raise Refused(f"it splits groups of {size} columns at places that cross threads")
     return [(whole, size)]
 
@@ -293,7 +292,7 @@ def _runs(wide: Sequence[Node], roots: Sequence[Node]) -> dict[Node, int]:
     graph.add_nodes_from(wide)
     per_group = set()
     for node in wide:
-        small = 0 < sum(_parts(node)) < 8
+        small = 0 < sum(flat.parts(node)) < 8
         for operand in (x for x in node.inputs if width(x) > 1):
             if node.op in ("fold", "spread") and not small:
                 per_group.add(node if node.op == "fold" else operand)

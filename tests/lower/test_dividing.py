@@ -84,10 +84,10 @@ def experts_added_up(experts, weights, x, g, w):
 
 ODD_ROPE = Block(
     lambda x, w, wv, cos, sin: (
-        turned(heads(F.linear(x, w), 80), cos, sin),
+        turned(heads(F.linear(x, w), 100), cos, sin),
         F.linear(x, wv).tanh(),
     ),
-    dict(x="B S H", w="320 H; weight", wv="F H; weight", cos="S 10; table", sin="S 10; table"),
+    dict(x="B S H", w="400 H; weight", wv="F H; weight", cos="S 10; table", sin="S 10; table"),
 )
 
 
@@ -132,7 +132,7 @@ def test_what_no_kernel_takes_leaves_its_siblings_fused(device, emulated):
 
 def test_a_number_on_the_cpu_may_meet_pytorchs_part(device, emulated):
     def scaled(x, w, wv, cos, sin, scale):
-        return turned(heads(F.linear(x, w) * scale, 80), cos, sin)
+        return turned(heads(F.linear(x, w) * scale, 100), cos, sin)
 
     tensors = *ODD_ROPE.tensors(torch.bfloat16, device), torch.tensor(1.5, requires_grad=True)
     assert_matches(scaled, *tensors)

@@ -116,7 +116,8 @@ class Arguments:
         atoms = []
         for tile in tiles_of(segments):
             buffer, box = self.buffers[tile.buffer], (STRIP, tile.box)
-            part = buffer.block(tile.dtype, buffer.rows, tile.period or tile.width, 0, tile.column)
+            columns = tile.exists or tile.period or tile.width
+            part = buffer.block(tile.dtype, buffer.rows, columns, 0, tile.column)
             swizzle = warpgroup.make_smem_layout_atom(_SWIZZLES[tile.box_bytes], part.element_type)
             layout = cute.tile_to_shape(swizzle, box, order=(0, 1))
             op = cpasync.CopyBulkTensorTileG2SOp()

@@ -109,7 +109,7 @@ def processors(device: int) -> int:
 
 def _needs(uses: Sequence[Any]) -> tuple[int, bool, bool]:
     """The bits that must be clear in a buffer's address, if it is boxed, and if its rows repeat."""
-    boxed = any(isinstance(x, Tile | Factor) for x in uses)
+    boxed = any(isinstance(x, Tile | Factor) or (isinstance(x, Columns) and x.each) for x in uses)
     in_pieces = boxed or any(isinstance(x, Columns) for x in uses)
     return 15 * in_pieces, boxed, any(isinstance(x, Tile) and x.cyclic for x in uses)
 

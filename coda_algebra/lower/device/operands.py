@@ -41,7 +41,8 @@ class Span:
     chunk: int
     column: int = 0
     run: int = 2
-    period: int = 0  # if set, only this many columns exist, and they repeat across the width
+    period: int = 0  # if set, only this many columns are read, and they repeat across the width
+    exists: int = 0  # if set, the buffer ends after so many of those, and the rest hold anything
 
     @property
     def stored(self) -> int:

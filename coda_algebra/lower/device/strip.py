@@ -197,14 +197,15 @@ class Strip:
         if isinstance(span, Index):
             return Value([[column + span.column for column in columns]])
         count = min(span.run, 16 // ITEM_BYTES[span.dtype])
-        count = 1 if span.width % count or span.column % count else count
-        ragged = not span.period and (self.overhang or span.width % span.chunk)
+        end = span.exists or span.width
+        count = 1 if end % count or span.column % count else count
+        ragged = span.exists or (not span.period and (self.overhang or span.width % span.chunk))
         buffer, size = self.buffers[span.buffer], ITEM_BYTES[span.dtype]
         found = Value([[] for _ in self.tables[span]])
         for i in range(0, len(columns), count):
             column, skip = columns[0], i // span.run * 4 * span.run + i % span.run
             if ragged:
-                column, skip = lesser(columns[i], span.width - count), 0
+                column, skip = lesser(columns[i], end - count), 0
             for row, registers in zip(self.tables[span], found.rows, strict=True):
                 address = buffer.address(span.dtype, row, span.column + column) + skip * size
                 registers += load("global", address, span.dtype, count)

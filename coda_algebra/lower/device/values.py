@@ -204,6 +204,25 @@ def pick(x: Value, start: int, stop: int, *, of: int) -> Value:
     return Value([[r for group in row for r in group[first:last]] for row in x.groups(size)])
 
 
+def take(x: Value, start: int, stop: int, *, of: int) -> Value:
+    """Like `pick`, from any column on, and around a group's ends. Threads hold adjacent pairs."""
+    lane = cute.arch.lane_idx()
+
+    def register(group: Sequence[Register], column: int) -> Register:
+        """`column` is the one that the first thread of a quad wants."""
+        block, inside = divmod(column, 8)
+        lanes, side = divmod(inside, 2)
+        own, following = (group[(2 * i + side) % len(group)] for i in (block, block + 1))
+        if not lanes:
+            return own
+        offered = choose((lane & 3) < lanes, following, own)
+        return cute.arch.shuffle_sync(offered, (lane & 28) | ((lane + lanes) & 3))
+
+    columns = [first + side for first in range(start, stop, 8) for side in (0, 1)]
+    rows = x.groups(_registers_for(of, of))
+    return Value([[register(group, c) for group in row for c in columns] for row in rows])
+
+
 def join(*parts: Value, widths: Sequence[int]) -> Value:
     """Form groups of columns, each with `widths[i]` columns from `parts[i]`."""
     sizes = [_registers_for(width, sum(widths)) for width in widths]
