@@ -18,8 +18,9 @@ from coda_algebra.capture.partition import Group
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.regions import Regions, Traced
 from coda_algebra.capture.symbols import hint, shape_of
-from coda_algebra.capture.values import example, operands, storages
+from coda_algebra.capture.values import example, op_name, operands, storages
 from coda_algebra.capture.zero_gradients import Run, with_zero_gradients
+from coda_algebra.lower.device.copying import copied_into
 from coda_algebra.planner import Region, plan_region
 from coda_algebra.runtime.function import bind
 
@@ -50,6 +51,21 @@ def _runner(traced: Traced) -> Run:
         return run(*inputs, sizes=dict(zip(symbols, sizes, strict=True)) if sizes else None)
 
     return fused_region
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return copied_into(x.new_empty(x.shape), x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """`x.contiguous()`, with a faster copy."""
+    return x if x.is_contiguous() else _Copy.apply(x)
 
 
 def laid_out(x: Tensor, order: list[int]) -> Tensor:
@@ -83,6 +99,7 @@ class Rewriter:
         for old, node in new.items():
             node.meta = old.meta
             old.replace_all_uses_with(node, lambda user: user not in inside)
+            self.copy_for_convolutions(node)
         for node in reversed(group.members):
             self.graph.erase_node(node)
         return calls
@@ -106,6 +123,12 @@ class Rewriter:
 
     def copy(self, node: fx.Node) -> fx.Node:
         return self.graph.call_method("clone", (node,))
+
+    def copy_for_convolutions(self, node: fx.Node) -> None:
+        """`conv1d` would make a transposed input contiguous, slowly, and again in its backward."""
+        for user in [x for x in node.users if op_name(x) == "conv1d" and x.args[:1] == (node,)]:
+            with self.graph.inserting_before(user):
+                user.update_arg(0, self.graph.call_function(contiguous, (node,)))
 
     def with_eager_layout(self, node: fx.Node, old: fx.Node, cut: Cut) -> fx.Node:
         x = example(old)

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from models.parity import assert_matches, leaf, weight
 
 import coda_algebra as ca
 from coda_algebra.lower.device import build, copying
@@ -63,3 +64,17 @@ def test_a_gradient_that_two_gemms_read_is_brought_into_rows_once():
     )
     text = ca.plan(lambda x, w: F.linear(x, w).mT.cumsum(2), x, w).source()
     assert text.split("def backward")[1].count("reshaped(grad_") == 1
+
+
+def test_a_convolution_after_a_region_copies_its_input_in_neither_pass(device, monkeypatch):
+    monkeypatch.setattr(copying, "_LONG_COPY", 1)
+
+    def mixed(x, w, taps):
+        y = F.linear(x, w).mT
+        return F.conv1d(y, taps, padding=3, groups=len(taps)), y.mT.view(-1)
+
+    tensors = leaf(2, 70, 32, device=device), weight(48, 32, device), leaf(48, 1, 4, device=device)
+    fast = ca.compile(mixed)
+    assert_matches(mixed, *tensors, fast=fast)
+    saved = fast(*tensors)[0].grad_fn._saved_input
+    assert saved.shape == (2, 48, 70) and saved.is_contiguous()
