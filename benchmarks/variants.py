@@ -105,3 +105,14 @@ def focal_loss(x, gain, w, labels):
 @variant("A head pooled by its maximum", "x B S H, w V H")
 def pooled_head(x, w):
     return torch.log1p(linear(x, w).relu()).amax(1)
+
+
+@variant("Logits that are returned", _OUT, "g H, w V H")
+def returned_logits(a, x, wo, gain, w):
+    return linear(rms_norm(x + linear(a, wo), gain), w)
+
+
+@variant("A LayerNorm before a wide output", _OUT, "g H, g H, w F H")
+def wide_output(a, x, wo, gain, bias, w):
+    h = x + linear(a, wo)
+    return h, linear(F.layer_norm(h, gain.shape, gain, bias), w)

@@ -154,11 +154,15 @@ def _uncast(value: Node, given: Container[Node]) -> Node | None:
 
 
 def _accumulators(body: Sequence[Node], outputs: Outputs) -> list[Node]:
-    """The sums of products that are outputs, and, unrounded, those that an epilogue starts from."""
+    """The sums of products that are outputs, and, unrounded, those that an epilogue starts from.
+
+    One that is an output as well is read as it is stored, unless a term could cancel most of it.
+    """
     sums: set[Node] = set()
     for node in body:
         if node.op == "matmul" or (node.op == "add" and sums.issuperset(node.inputs)):
             sums.add(node)
     used = (x for node in body if node not in sums for x in node.inputs if x in sums)
-    wide = (ir.cast(x, torch.float32) for x in used)
+    terms = {x for node in body if node.op == "add" for x in node.inputs}
+    wide = (y for x in used if (y := ir.cast(x, torch.float32)) in terms or x not in outputs)
     return list(dict.fromkeys([*(x for x in outputs if x in sums), *wide]))

@@ -15,7 +15,7 @@ from coda_algebra.ir.steps import Loop, Pass, Step, unrolled, viewed
 from coda_algebra.lower.choosing import lowered
 from coda_algebra.lower.chunking import on_a_chunk
 from coda_algebra.lower.declarations import Declaration
-from coda_algebra.lower.dividing import Part, divided
+from coda_algebra.lower.dividing import Division, Part, divided
 from coda_algebra.lower.expressions import VOCABULARY
 from coda_algebra.lower.flat import Refused
 from coda_algebra.lower.host import Host
@@ -160,7 +160,12 @@ class Refusal(NamedTuple):
     """Why a step that should be one kernel is not."""
 
     reason: str
-    is_fused: bool  # several kernels do all of its work
+    division: Division | None  # unless PyTorch runs all of it
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether several kernels do all of its work."""
+        return self.division is not None and self.division.is_fused
 
 
 def refusal(step: Step, in_loop: bool = False) -> Refusal | None:
@@ -168,8 +173,7 @@ def refusal(step: Step, in_loop: bool = False) -> Refusal | None:
     lower = functools.partial(lowered, stored=dict.fromkeys(map(viewed, step.inputs)), lows={})
     if not isinstance(kernel := lower(step), Refused):
         return None
-    division = None if in_loop else divided(step, lower)
-    return Refusal(str(kernel), division is not None and division.is_fused)
+    return Refusal(str(kernel), None if in_loop else divided(step, lower))
 
 
 def _imports(body: str) -> str:

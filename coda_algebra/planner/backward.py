@@ -10,12 +10,14 @@ from coda_algebra.ir.steps import guarded, is_over_rows, viewed
 from coda_algebra.lower.waves import filled
 from coda_algebra.planner.dependence import since_last_gemms
 from coda_algebra.planner.derivation import Derivation, Rewriter
+from coda_algebra.planner.heads import widens
 from coda_algebra.planner.rearranging import broadcasts_last, chains, slices_first
 from coda_algebra.planner.roles import in_rows
 from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.row_form import Layout, row_form
 
 _FULL_ENOUGH = 0.85  # of the GPU. With an epilogue, a GEMM of few tiles cannot split its depth.
+_WIDE = 2  # a pass over the wide side of a GEMM moves three tiles, and one over the narrow four
 
 
 def tidy(program: Derivation, count: int, early: int) -> Derivation:
@@ -27,6 +29,8 @@ def tidy(program: Derivation, count: int, early: int) -> Derivation:
     program = program.sweep(lambda _, rebuilt: row_shift.CANCELLATION(rebuilt))
     program = program.exhaust(lambda _: broadcasts_last).sweep(_shifts_first)
     program = program.sweep(_maps_on_rows(program, count))
+    cotangents = _wide_cotangents(program, count)
+    program = program.sweep(lambda _, rebuilt: row_scale.past_gemms(rebuilt, cotangents))
     program = program.sweep(_transfers(program, count))
     program = program.exhaust(lambda current: _weight_layouts(current, count))
     program = program.exhaust(lambda current: slices_first(current, through_gemms=True))
@@ -63,6 +67,21 @@ def _maps_on_rows(program: Derivation, count: int) -> Rewriter:
         return None
 
     return rewrite
+
+
+def _wide_cotangents(program: Derivation, count: int) -> set[Node]:
+    """The cotangents of wide products with a row scale, where no sibling needs a pass anyway."""
+    forward, found = _forward(program, count), set()
+    for node in (x for x in program.nodes if x not in forward):
+        r, d = row_scale.scaled(node) or (node, node)
+        if viewed(d).op != "input" or d in forward or r not in forward or d.rank != 2:
+            continue
+        scaled = [x for x in program.users[r] if x in forward and row_scale.scaled(x)]
+        products = [x for y in scaled for x in y.inputs if x.op == "matmul" and widens(x, _WIDE)]
+        only_multiplied = all(x and x.op == "matmul" for x in program.users[node])
+        if len(scaled) == len(products) == 1 and only_multiplied:
+            found.add(d)
+    return found
 
 
 def _transfers(program: Derivation, count: int) -> Rewriter:

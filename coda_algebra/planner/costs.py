@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from coda_algebra import ir
+from coda_algebra import ir, lower
 from coda_algebra.ir import Node, Sizes
 from coda_algebra.ir.steps import VIEWS, Loop, Pass, Step, unrolled, viewed
 
@@ -110,6 +110,17 @@ def unfused_cost(step: Step, sizes: Sizes) -> Cost:
     return total if total.bytes else copy
 
 
+def step_cost(step: Step, sizes: Sizes, loop: Loop | None = None) -> Cost:
+    """That of its kernel. If it is divided, that of its parts and of the copies that join them."""
+    refusal = lower.refusal(step, loop is not None)
+    if not (refusal and refusal.division):
+        return fused_cost(step, sizes, loop)
+    (*parts, last), results, is_fused = refusal.division
+    joins = (kernel(2 * _stored_bytes(x, sizes)) for x in results.values() if x.op == "cat")
+    rest = (fused_cost if is_fused else unfused_cost)(last, sizes)
+    return sum((*(fused_cost(part, sizes) for part in parts), *joins), rest)
+
+
 def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
     """Each step of a pass, with the loop that it is in."""
     for part in pass_.steps if pass_ else ():
@@ -118,4 +129,4 @@ def steps_with_loops(pass_: Pass | None) -> Iterator[tuple[Step, Loop | None]]:
 
 
 def pass_cost(pass_: Pass, sizes: Sizes) -> Cost:
-    return sum((fused_cost(step, sizes, loop) for step, loop in steps_with_loops(pass_)), Cost())
+    return sum((step_cost(step, sizes, loop) for step, loop in steps_with_loops(pass_)), Cost())

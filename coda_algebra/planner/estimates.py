@@ -22,12 +22,6 @@ from coda_algebra.rules.matching import width
 _SAMPLE = 64  # the estimate comes from this many columns of the head
 _HEADROOM = 30  # added to the sample's maximum, so that the true one may be 80 above it
 _FEWEST_COLUMNS = 16 * _SAMPLE
-_PAST_GEMMS = (
-    row_scale.ROW_SCALE,
-    row_scale.SCALE_TO_THE_RIGHT,
-    row_scale.SCALE_TO_THE_LEFT,
-    row_scale.STATISTIC_PAST_A_GEMM,
-)
 
 
 def lacks(program: Derivation, heads: Sequence[Node]) -> list[str]:
@@ -106,12 +100,7 @@ def without_gradient_pass(joint: Derivation) -> Derivation | None:
 
     program = _with_exact_labels(joint.sweep(factored))
     matrices = patched(program)
-
-    def past_gemms(node: Node, rebuilt: Node) -> Rewrite | None:
-        found = (rule(rebuilt, lambda x, **_: x in matrices) for rule in _PAST_GEMMS)
-        return next(filter(None, found), None)
-
-    program = program.sweep(past_gemms)
+    program = program.sweep(lambda _, rebuilt: row_scale.past_gemms(rebuilt, matrices))
     if len(matrices) != 1 or _count_products(program) != _count_products(joint):
         return None
     if _tiles_after_sums(program, shift, head.shape) != matrices:

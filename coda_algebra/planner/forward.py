@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Sequence
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
@@ -18,15 +19,35 @@ from coda_algebra.rules import Rewrite, layout, reductions, row_scale, row_shift
 from coda_algebra.rules.matching import is_row_vector, width
 
 _MOST_TERMS = 10  # a row kernel that adds many more runs out of registers
+_NARROW = 4096  # columns; up to there, the launch that a delayed scale saves counts for more
 
 
-def reparameterize(program: Derivation) -> Derivation:
-    """Return the same forward, with statistics waited for as late as possible."""
+def reparameterized(program: Derivation, seeded: Sequence[int]) -> list[Derivation]:
+    """Forms of the same forward. The first waits for statistics as late as possible.
+
+    A scale that is applied to a `seeded` output costs the backward a pass over that output's
+    cotangent. So where that is wider than the scaled row, a second form leaves the scale in place.
+    """
     program = program.exhaust(lambda _: broadcasts_last).sweep(_short_sums)
     program = program.exhaust(chains).exhaust(slices_first)
-    program = program.exhaust(_earlier_reductions)
-    program = program.exhaust(_delayed_scales).exhaust(slices_first)
-    return program.exhaust(_rows_first).exhaust(chains)
+    forms: dict[tuple[Node, ...], Derivation] = {}
+    for spared in ((), seeded) if _widened(program, seeded) else ((),):
+        form = program.exhaust(functools.partial(_earlier_reductions, spared=spared))
+        form = form.exhaust(functools.partial(_delayed_scales, spared=spared))
+        form = form.exhaust(slices_first).exhaust(_rows_first).exhaust(chains)
+        forms.setdefault(form.outputs, form)
+    return list(forms.values())
+
+
+def _widened(program: Derivation, positions: Sequence[int]) -> set[Node]:
+    """The GEMMs that these outputs come from, where they are together wider than their operand."""
+    tiles = (x for x in (program.outputs[i] for i in positions) if not is_row_vector(viewed(x)))
+    last = {x for tile in tiles if tile.rank for x in since_last_gemms(tile) if x.op == "matmul"}
+    products = [x for x in last if in_rows(x) and in_rows(x.inputs[0])]
+    columns: Counter[Node] = Counter()
+    for x in products:
+        columns[x.inputs[0]] += width(x)
+    return {x for x in products if columns[x.inputs[0]] > max(width(x.inputs[0]), _NARROW)}
 
 
 def _short_sums(node: Node, rebuilt: Node) -> Rewrite | None:
@@ -57,9 +78,9 @@ def _rows_first(program: Derivation) -> Rewriter:
     return rewrite
 
 
-def _earlier_reductions(program: Derivation) -> Rewriter:
+def _earlier_reductions(program: Derivation, spared: Sequence[int]) -> Rewriter:
     """Free a reduction from waiting for another, so that one epilogue starts both."""
-    levels, shifts = Levels(), _Shifts(program)
+    levels, shifts = Levels(), _Shifts(program, _widened(program, spared))
 
     def waits(x: Node, t: Node) -> bool:
         return levels[t] > levels[x] and levels[t].late and not levels[x].late
@@ -126,12 +147,12 @@ class _Shifts:
     is too large to read twice more for the rank-one terms.
     """
 
-    def __init__(self, program: Derivation) -> None:
+    def __init__(self, program: Derivation, spared: set[Node]) -> None:
         self.notes, self.levels = program.notes, Levels()
         products = [node for node in program.nodes if node.op == "matmul"]
         dtypes = (self.notes[node].dtype for node in products)
         self.operand_bytes = min((dtype.itemsize for dtype in dtypes if dtype), default=0)
-        self.products = set(products) - set(find_heads(program.outputs, program.outputs))
+        self.products = set(products) - set(find_heads(program.outputs, program.outputs)) - spared
 
     @functools.cached_property
     def before_a_gemm(self) -> Container[Node]:
@@ -148,9 +169,10 @@ class _Shifts:
         return bool(held and held.itemsize <= self.operand_bytes and self.levels[x].gemms)
 
 
-def _delayed_scales(program: Derivation) -> Rewriter:
+def _delayed_scales(program: Derivation, spared: Sequence[int]) -> Rewriter:
     """Apply each row scale as late as possible, and past a GEMM where it would hold that up."""
-    levels, shifts = Levels(), _Shifts(program)
+    unscaled_products = _widened(program, spared)
+    levels, shifts = Levels(), _Shifts(program, unscaled_products)
     returned = {viewed(node) for node in program.outputs}
 
     def independent(r: Node, x: Node, y: Node) -> bool:
@@ -183,7 +205,7 @@ def _delayed_scales(program: Derivation) -> Rewriter:
         return divides and levels[t].late and shifts.tolerated(x)
 
     def past_gemm(node: Node, rebuilt: Node) -> Rewrite | None:
-        if node.inputs[0] in returned:
+        if node.inputs[0] in returned or node in unscaled_products:
             return None
         delayed = row_scale.ROW_SCALE(rebuilt, delayable)
         if delayed or node not in shifts.products:

@@ -21,11 +21,11 @@ AGAIN = ("again",)
 _LEAST_SHARE = 2**-24
 
 
-def widens(product: Node) -> bool:
-    """Whether a product has more columns than its left operand."""
+def widens(product: Node, times: float = 1) -> bool:
+    """Whether a product has more than so many `times` the columns of its left operand."""
     depth = product.inputs[0].shape[1]
     fixed = product.rank == 2 and in_rows(product) and isinstance(depth, int)
-    return fixed and product.shape[1] > depth
+    return fixed and product.shape[1] > times * depth
 
 
 def find_heads(outputs: Sequence[Node], seeded: Collection[Node]) -> list[Node]:

@@ -49,10 +49,13 @@ def _planned(region: Region, options: Options) -> Schedule:
 def fused(region: Region, options: Options) -> Schedule:
     """The best schedule found. Unlike `plan_region`, it raises if the planner is at fault."""
 
+    def with_steps(program: Derivation) -> Schedule:
+        program, checks = forward.picks(program)
+        return replace(scheduled(region, with_backward(region, program), options), checks=checks)
+
     def planned(program: Derivation) -> Schedule:
-        program, checks = forward.picks(forward.reparameterize(program))
-        joint = with_backward(region, program)
-        return replace(scheduled(region, joint, options), checks=checks)
+        forms = forward.reparameterized(program, region.differentiable if region.trained else ())
+        return choices.fastest(*(choices.stacked_if_faster(form, with_steps) for form in forms))
 
     half = torch.float16 in region.dtypes
     excluded = options.excluded | {rule for rule in RULES if rule.needs_range and half}

@@ -51,7 +51,7 @@ def _outside(op: Unfused, times: int) -> Entry:
 def _entry(step: Step, loop: Loop | None, schedule: Schedule, lines: list[str]) -> Entry:
     sizes = schedule.region.example_sizes
     origins = (schedule.origins.get(node) for node in (*step.outputs, *reversed(step.body)))
-    cost = costs.fused_cost(step, sizes, loop)
+    cost = costs.step_cost(step, sizes, loop)
     entry: Entry = {
         "kind": step.kind,
         "ops": _operations(step),

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from coda_algebra import ir
 from coda_algebra.ir import Node
-from coda_algebra.rules.kinds import Identity, law, variable
+from coda_algebra.rules.kinds import Identity, Rewrite, law, variable
 from coda_algebra.rules.matching import is_row_vector, row_sum
+
+
+def _times(r: Node | None, x: Node) -> Node:
+    return r * x if r else x
+
 
 ROW_SCALE = Identity(
     name="row-scale commutation",
@@ -45,9 +51,10 @@ SCALE_TO_THE_LEFT = replace(
 STATISTIC_PAST_A_GEMM = Identity(
     name="statistic past a GEMM",
     effect="a row's product with its gradient is the same on both sides of a GEMM",
-    before=lambda r, x, n, w: row_sum(r * (x * (n @ w))),
-    after=lambda r, x, n, w: r * row_sum((x @ ir.transpose(w)) * n),
+    before=lambda x, n, w, r=None: row_sum(_times(r, x * (n @ w))),
+    after=lambda x, n, w, r=None: _times(r, row_sum((x @ ir.transpose(w)) * n)),
     shapes={"r": "M 1", "x": "M N", "n": "M K", "w": "K N"},
+    forms=("r x n w", "x n w"),
     needs_range=True,
 )
 
@@ -90,6 +97,12 @@ OPERAND_SCALAR = Identity(
     shapes={"c": "", "x": "M K", "w": "K N"},
     needs_range=True,
 )
+
+
+def past_gemms(node: Node, gradients: Container[Node]) -> Rewrite | None:
+    """The gradients go into their GEMMs as they lie, and their row scales meet the other side."""
+    rules = ROW_SCALE, SCALE_TO_THE_RIGHT, SCALE_TO_THE_LEFT, STATISTIC_PAST_A_GEMM
+    return next(filter(None, (rule(node, lambda x, **_: x in gradients) for rule in rules)), None)
 
 
 def scaled(node: Node) -> tuple[Node, Node] | None:

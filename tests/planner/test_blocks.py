@@ -1,11 +1,12 @@
 """Whole blocks: the steps that they get, and their results."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import ALIGNED, BLOCKS, Block, rms_norm
+from blocks import ALIGNED, BLOCKS, RAGGED, Block, rms_norm
 from planner.harness import assert_like_eager, errors, kinds, planned, results, runner
 
 from coda_algebra import lower
@@ -28,6 +29,17 @@ STEPS = {
     "logsumexp": ("gm", "rgg"),
     "softmax": ("gr", "rgg"),
 }
+
+
+LOGITS = dict(a="B S H", x="B S H", wo="H H; weight", g="H; gain", w="V H; weight")
+
+
+def logits(norm, a, x, wo, g, w, b=None):
+    return F.linear(norm(x + F.linear(a, wo), g), w, b)
+
+
+def written(schedule):
+    return [x for step in schedule.backward.steps for x in step.outputs]
 
 
 def products(pass_):
@@ -82,6 +94,27 @@ def test_a_large_mean_costs_a_deferred_layer_norm_at_most_one_bit(dtype, mean):
     assert all(
         ours <= limit * eager for ours, eager in errors(block, planned(block, dtype), tensors)
     )
+
+
+@pytest.mark.parametrize("bias", [{}, {"b": "V"}])
+def test_returned_logits_cost_the_backward_no_scaled_copy(bias):
+    block = Block(functools.partial(logits, rms_norm), LOGITS | bias)
+    schedule = planned(block, torch.bfloat16)
+    assert kinds(schedule.forward) == "gg"
+    assert not any(x.shape[1:] == (RAGGED["V"],) and x.shape[0] != 1 for x in written(schedule))
+    assert Plan((schedule,)).verify()
+    assert_like_eager(block, planned(block))
+    found = errors(block, schedule, block.tensors(torch.bfloat16))
+    assert all(ours <= 1.001 * eager for ours, eager in found)
+
+
+def test_a_mean_stays_in_front_of_returned_logits():
+    block = Block(functools.partial(logits, lambda h, g: F.layer_norm(h, g.shape, g)), LOGITS)
+    schedule = planned(block, torch.bfloat16, V=8192)
+    assert kinds(schedule.forward) == "grg"
+    assert not any(x.shape[1:] == (8192,) for x in written(schedule))
+    assert Plan((schedule,)).verify()
+    assert schedule.forward == planned(block, torch.bfloat16, V=8192, B=64, S=4096).forward
 
 
 def test_a_deferred_layer_norm_of_constant_rows_is_finite():

@@ -20,7 +20,7 @@ TWINS = {
     row_scale.STATISTIC_TRANSFER: lambda r, x, d: row_sum(d * (r * x)),
     row_scale.SCALE_TO_THE_RIGHT: lambda r, x, y: ir.transpose(r * x) @ (r * y),
     row_scale.SCALE_TO_THE_LEFT: lambda r, x, y: ir.transpose(y) @ x,
-    row_scale.STATISTIC_PAST_A_GEMM: lambda r, x, n, w: r * row_sum(x @ ir.transpose(w)),
+    row_scale.STATISTIC_PAST_A_GEMM: lambda x, n, w, r=1: r * row_sum(x @ ir.transpose(w)),
     row_scale.COLUMN_SCALE: lambda g, x, d: (d @ x) * g**2,
     softmax.ESTIMATED_SHIFT: lambda x, m, c: m + ir.log(row_sum(ir.exp(x - c))),
     row_scale.SCALE_OF_PRODUCT: lambda r, x, y: r * (x * (r * y)),
