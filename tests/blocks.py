@@ -212,6 +212,11 @@ def layer_norm_linear(a, x, wo, g, b, wqkv):
     return h, *F.linear(F.layer_norm(h, g.shape, g, b), wqkv).chunk(3, -1)
 
 
+@block(a="B S H", x="B S H", wo="H H; weight", g="H; gain", w="V H; weight", b="V")
+def logits(a, x, wo, g, w, b):
+    return F.linear(rms_norm(x + F.linear(a, wo), g), w, b)
+
+
 @block(a="M H", x="M H", wo="H H; weight", w="F H; weight")
 def bare_layer_norm(a, x, wo, w):
     h = x + F.linear(a, wo)

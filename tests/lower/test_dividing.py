@@ -1,9 +1,11 @@
 """A step that no one kernel takes runs as several, and only what none takes is left to PyTorch."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import RAGGED, Block, block, heads, rms_norm
+from blocks import RAGGED, TOKENS, Block, block, heads, rms_norm
 from models.parity import assert_matches
 from planner.harness import kinds, planned, runner
 
@@ -116,6 +118,25 @@ def test_a_norm_in_wide_groups_is_one_row_kernel_each_way():
     schedule = planned(BLOCKS["norm_in_wide_groups"], torch.bfloat16)
     assert (kinds(schedule.forward), sorted(kinds(schedule.backward))) == ("rg", [*"ggmr"])
     assert verify_schedules([schedule])
+
+
+def test_the_parts_store_no_accumulator_twice_and_need_no_join():
+    def function(x, g, wq, wk, gq, cos, sin):
+        return tuple(heads_too_wide_for_registers(x, g, w, gq, cos, sin) for w in (wq, wk))
+
+    weights = dict.fromkeys(["wq", "wk"], "512 H; weight")
+    specs = dict(**START, **weights, gq="256; gain", cos="S 128; table", sin="S 128; table")
+    text = source(Block(function, specs))
+    assert "# In parts" in text and "concatenated" not in text
+    assert not re.search(r'Tile\("\w+", "f32"', text)
+
+
+def test_a_plan_counts_the_bytes_of_the_parts():
+    block = BLOCKS["pairs_taken_apart"]
+    plan = ca.plan(block.function, *block.tensors(torch.bfloat16))
+    (step,) = (x for x in plan.to_dict()["forward"] if x["kind"] == "gemm")
+    accumulator = TOKENS["B"] * TOKENS["S"] * 576 * 4
+    assert step["bytes"] > 2 * accumulator
 
 
 def test_the_parts_compile_without_a_gpu():

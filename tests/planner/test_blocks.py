@@ -1,12 +1,11 @@
 """Whole blocks: the steps that they get, and their results."""
 
 import dataclasses
-import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import ALIGNED, BLOCKS, RAGGED, Block, rms_norm
+from blocks import ALIGNED, BLOCKS, Block, rms_norm
 from planner.harness import assert_like_eager, errors, kinds, planned, results, runner
 
 from coda_algebra import lower
@@ -29,13 +28,6 @@ STEPS = {
     "logsumexp": ("gm", "rgg"),
     "softmax": ("gr", "rgg"),
 }
-
-
-LOGITS = dict(a="B S H", x="B S H", wo="H H; weight", g="H; gain", w="V H; weight")
-
-
-def logits(norm, a, x, wo, g, w, b=None):
-    return F.linear(norm(x + F.linear(a, wo), g), w, b)
 
 
 def written(schedule):
@@ -76,7 +68,9 @@ def test_every_plan_is_proved_and_has_kernels(name):
     assert not any(lower.refusal(step) for step in steps if step.kind != "torch")
 
 
-@pytest.mark.parametrize("name", ["paper", "llama", "qwen2", "qwen3", "gemma2", "gpt2", "head"])
+@pytest.mark.parametrize(
+    "name", ["paper", "llama", "qwen2", "qwen3", "gemma2", "gpt2", "logits", "head"]
+)
 def test_bf16_error_is_no_larger_than_eagers(name):
     block = BLOCKS[name]
     found = errors(block, planned(block, torch.bfloat16), block.tensors(torch.bfloat16))
@@ -96,25 +90,21 @@ def test_a_large_mean_costs_a_deferred_layer_norm_at_most_one_bit(dtype, mean):
     )
 
 
-@pytest.mark.parametrize("bias", [{}, {"b": "V"}])
-def test_returned_logits_cost_the_backward_no_scaled_copy(bias):
-    block = Block(functools.partial(logits, rms_norm), LOGITS | bias)
-    schedule = planned(block, torch.bfloat16)
+def test_returned_logits_cost_the_backward_no_scaled_copy():
+    schedule = planned(BLOCKS["logits"], torch.bfloat16, V=8192)
     assert kinds(schedule.forward) == "gg"
-    assert not any(x.shape[1:] == (RAGGED["V"],) and x.shape[0] != 1 for x in written(schedule))
-    assert Plan((schedule,)).verify()
-    assert_like_eager(block, planned(block))
-    found = errors(block, schedule, block.tensors(torch.bfloat16))
-    assert all(ours <= 1.001 * eager for ours, eager in found)
+    assert not any(x.shape[0] != 1 and x.shape[1:] == (8192,) for x in written(schedule))
 
 
-def test_a_mean_stays_in_front_of_returned_logits():
-    block = Block(functools.partial(logits, lambda h, g: F.layer_norm(h, g.shape, g)), LOGITS)
-    schedule = planned(block, torch.bfloat16, V=8192)
-    assert kinds(schedule.forward) == "grg"
-    assert not any(x.shape[1:] == (8192,) for x in written(schedule))
-    assert Plan((schedule,)).verify()
-    assert schedule.forward == planned(block, torch.bfloat16, V=8192, B=64, S=4096).forward
+def test_a_mean_stays_in_front_of_returned_logits_at_any_token_count():
+    def function(a, x, wo, g, w, b):
+        return F.linear(F.layer_norm(x + F.linear(a, wo), g.shape, g), w)
+
+    block = Block(function, BLOCKS["logits"].specs)
+    few, many = (planned(block, torch.bfloat16, V=8192, S=length) for length in (2, 65536))
+    assert kinds(few.forward) == "grg" and few.forward == many.forward
+    assert not any(x.shape[1:] == (8192,) for x in written(few))
+    assert Plan((few,)).verify()
 
 
 def test_a_deferred_layer_norm_of_constant_rows_is_finite():
