@@ -12,7 +12,7 @@ from coda_algebra.ir import Node
 from coda_algebra.ir.steps import VIEWS, viewed
 from coda_algebra.planner.dependence import descendants, has_many_tokens, wide_values
 from coda_algebra.planner.derivation import Derivation, Notes
-from coda_algebra.planner.roles import Role, in_rows, role_of
+from coda_algebra.planner.roles import COMPARISONS, Role, in_rows, role_of
 from coda_algebra.rules.layout import is_column_range
 
 AGAIN = ("again",)
@@ -105,8 +105,12 @@ def _adds_up_rows(nodes: Sequence[Node], after: Collection[Node]) -> bool:
     return all(map(is_linear, descendants(mixing, inner)))
 
 
-def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Derivation:
-    """Let the outputs after the first `count` compute the heads again, but not their statistics."""
+def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Derivation | None:
+    """Let the outputs after the first `count` compute the heads again, but not their statistics.
+
+    None if they would compare the two, as the gradient of a maximum does. A library may round the
+    product of a chunk otherwise, and then no element would equal the maximum.
+    """
     forward = ir.topological(program.outputs[:count])
     shared = set(forward) - wide_values(heads, forward)
     new: dict[Node, Node] = {}
@@ -117,4 +121,8 @@ def recomputed(program: Derivation, count: int, heads: Collection[Node]) -> Deri
         new[node] = Node(node.op, operands, attrs, node.shape, node.dtype)
         notes[new[node]] = program.notes[node]
     outputs = program.outputs[:count] + tuple(new[node] for node in program.outputs[count:])
+    nodes = ir.topological(outputs)
+    both = descendants(heads, nodes) & wide_values([new[x] for x in heads if x in new], nodes)
+    if any(node.op in COMPARISONS for node in both):
+        return None
     return replace(program, outputs=outputs, notes=notes)

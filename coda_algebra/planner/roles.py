@@ -42,6 +42,7 @@ class Role(enum.Enum):
 
 
 STATISTICS = (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC)
+COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 class Needs(NamedTuple):
@@ -107,7 +108,7 @@ def _moves_locally(node: Node, shaped: bool) -> bool:
 
 def _compared_with_maxima(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """Each `x` and `max(x)` that are compared, as they are in the gradient of the maximum."""
-    tests = (node.inputs for node in nodes if node.op in ("eq", "ne", "lt", "le"))
+    tests = (node.inputs for node in nodes if node.op in COMPARISONS)
     pairs = ((x, viewed(top)) for pair in tests for x, top in (pair, pair[::-1]))
     maxima = ((x, top) for x, top in pairs if top.op == "max")
     return [(x, top) for x, top in maxima if rearranged(top.inputs[0]) is rearranged(x)]

@@ -52,7 +52,7 @@ class Schedule:
     history: History | None = None
     """None if the region was left to PyTorch as it is."""
     recomputes: bool = False
-    """Whether the backward repeats a product, which it may compare with the forward's maximum."""
+    """Whether the backward repeats a product, which must not exceed the forward's maximum."""
 
     @property
     def passes(self) -> list[Pass]:

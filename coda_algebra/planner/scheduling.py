@@ -92,11 +92,11 @@ def _looped(joint: Joint, sizes: Sizes, options: Options) -> tuple[Joint, list[N
     if joint.early:
         return joint, found
     kept = sum(elements(x, sizes) * (program.notes[x].dtype or x.dtype).itemsize for x in found)
-    if kept <= options.kept_head_bytes:
+    leaner = kept > options.kept_head_bytes and heads.recomputed(program, joint.count, found)
+    if not leaner:
         return joint, []
-    program = heads.recomputed(program, joint.count, found)
-    again = [x for x in program.nodes if x.op == "matmul" and x.attrs == heads.AGAIN]
-    return replace(joint, program=program), again
+    again = [x for x in leaner.nodes if x.op == "matmul" and x.attrs == heads.AGAIN]
+    return replace(joint, program=leaner), again
 
 
 def _working_dtype(region: Region, joint: Joint) -> torch.dtype:

@@ -76,6 +76,21 @@ def test_a_per_token_loss_recomputes_logits_that_are_too_large_to_keep():
     assert Plan((again,)).verify()
 
 
+@pytest.mark.parametrize(
+    "reduced",
+    [
+        lambda z, y: z.amax(-1),
+        lambda z, y: (z - z.amax(-1, keepdim=True).detach()).abs().sum(-1),
+        lambda z, y: torch.where(z >= z.gather(1, y.clamp(min=0)[:, None]), z, 0).sum(-1),
+    ],
+)
+def test_logits_that_are_compared_with_one_of_their_own_are_kept(reduced):
+    block = Block(lambda x, w, y: reduced(F.linear(x, w), y), bare_head().specs)
+    schedule = planned(block, options=Options(loop_rows=50, kept_head_bytes=0))
+    assert not schedule.recomputes
+    assert_like_eager(block, schedule)
+
+
 def test_evaluation_stores_no_logits_and_has_no_gradient_work():
     schedule = planned(HEAD)
     tensors = HEAD.tensors()

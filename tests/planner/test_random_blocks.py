@@ -12,7 +12,7 @@ from coda_algebra.report import Plan
 # Token counts of one, and counts that equal a width, make shapes ambiguous.
 TOKENS = [(2, 7, 13), (2, 7, 13), (1, 1, 1), (3, 8, 24), (8, 1, 8), (1, 24, 301)]
 # Adapters on heads, attention written out, maxima over tokens, and groups that combine.
-UNUSUAL = [186, 229, 329, 348, 479, 545, 1037, 1108, 1147]
+UNUSUAL = [186, 229, 329, 348, 479, 545, 1037, 1108, 1147, 4565]
 
 
 @pytest.mark.parametrize("seed", [*range(150), *UNUSUAL])
