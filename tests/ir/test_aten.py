@@ -42,6 +42,12 @@ CASES = {
     "pad": lambda x, y, w, g, t: F.pad(x, (1, -2, 0, 1), value=0.5),
     "repeat": lambda x, y, w, g, t: (x.repeat(2, 1, 2), x.roll(2, 1), x.flip(0), w.triu(1)),
     "casts": lambda x, y, w, g, t: (x.double() * g, (x > 0) * 2.5, t / 2, (t > 0).sum()),
+    "tensor_bounds": lambda x, y, w, g, t: (
+        x.clamp(min=y),
+        x.clamp_max(y),
+        x.clamp(y, x + y.abs()),
+    ),
+    "number_bounds": lambda x, y, w, g, t: (x.clamp_min(0), x.clamp(0, 0), x.clamp(1, 0), F.elu(x)),
     "equal_bounds": lambda x, y, w, g, t: x.clamp(y, y.abs()) + y.clamp(x, x.relu() - 0.5),
     "hyperbolic": lambda x, y, w, g, t: x.cosh() * (y > 0).sinh() + (x > 0).cosh() * y.sinh(),
     "pick": lambda x, y, w, g, t: x.gather(1, t.clamp(min=0)[:, None].expand(4, 2)),

@@ -107,3 +107,17 @@ def test_a_missing_gradient_counts_unless_it_is_left_out():
     assert verify_backward(ForgetsTheScale, inputs=inputs, wrt=["x"])
     with pytest.raises(ClaimError, match="wrt must name"):
         verify_backward(ForgetsTheScale, inputs=inputs, wrt=["y"])
+
+
+KINKS = {
+    "clamp": lambda x, y: x.clamp(-1, 1) * y,
+    "clamp by a tensor": lambda x, y: x.clamp(min=y),
+    "fmax": torch.fmax,
+    "fmin": torch.fmin,
+    "elu": lambda x, y: F.elu(x) * y,
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_the_derivative_at_a_tie_is_the_installed_pytorchs(name):
+    assert verify_backward(KINKS[name], {"x": "M N", "y": "M N"}).status == "proved"

@@ -30,6 +30,9 @@ from coda_algebra.ir.aten.registry import (
 from coda_algebra.ir.constants import exact
 from coda_algebra.ir.node import Node, Operand
 
+_SHARES_TIES = torch.__version__ >= "2.14.0.dev0"
+"""Before, `clamp`, `fmax` and `fmin` gave their first operand the whole gradient at a tie."""
+
 
 def _on_booleans(function: Callable[..., Node]) -> Callable[..., Node]:
     def handler(*operands: Operand) -> Node:
@@ -106,8 +109,8 @@ def power_of_positive(base: Operand, exponent: Operand) -> Node:
     return b.exp(mul(exponent, b.log(b.cast(base, dtype))))
 
 
-@translates("clamp clip")
 def clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
+    """On a bound, the gradient goes to `x`."""
     x, low, high = aligned(x, min, max)
     if isinstance(low, Node) and high is not None and b.detach(low) is not low:
         low = b.where(b.lt(low, high), low, b.detach(low))  # equal bounds get no gradient
@@ -116,8 +119,23 @@ def clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
     return x if high is None else b.where(b.gt(x, high), high, x)
 
 
-translates("clamp_min")(lambda x, low: clamp(x, low, None))
-translates("clamp_max")(lambda x, high: clamp(x, None, high))
+@translates("clamp clip")
+def _clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
+    """On a bound, `x` gets no gradient, or half of it if the bound is a tensor."""
+    if not _SHARES_TIES:
+        return clamp(x, min, max)
+    x, low, high = aligned(x, min, max)
+    if not (isinstance(low, Node) or isinstance(high, Node)):
+        x = x if low is None else b.where(b.le(x, low), low, x)
+        return x if high is None else b.where(b.ge(x, high), high, x)
+    if low is None or high is None:
+        return b.minimum(x, high) if low is None else b.maximum(x, low)
+    pinned = b.where(b.lt(x, low), low, b.where(b.gt(x, high), high, x))
+    return b.where(b.eq(low, high), pinned, b.minimum(b.maximum(x, low), high))
+
+
+translates("clamp_min")(lambda x, low: _clamp(x, low, None))
+translates("clamp_max")(lambda x, high: _clamp(x, None, high))
 
 
 @translates("threshold")
@@ -307,7 +325,11 @@ def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None
 
 
 def _skipping_nan(extremum: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
-    return lambda x, y: b.where(b.ne(x, x), y, b.where(b.ne(y, y), x, extremum(x, y)))
+    def handler(x: Node, y: Node) -> Node:
+        chosen = extremum(x, y) if _SHARES_TIES else b.where(b.eq(x, y), x, extremum(x, y))
+        return b.where(b.ne(x, x), y, b.where(b.ne(y, y), x, chosen))
+
+    return handler
 
 
 def _sinc(x: Node) -> Node:

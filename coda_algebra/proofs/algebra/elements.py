@@ -80,8 +80,8 @@ class Elements(Walk):
 
     def _elementwise(self, node: Node, index: Index) -> Steps:
         values: list[Poly] = []
-        if workspace().effort == Effort.WHOLE:
-            node = _as_extremum(node)
+        if _is_extremum(node):
+            node = _as_extremum(node) if workspace().effort == Effort.WHOLE else _strictly(node)
         for operand in node.inputs:
             values.append((yield operand, broadcast_index(index, operand.shape)))
             if node.op == "where" and len(values) == 1 and values[0].is_constant:
@@ -150,11 +150,21 @@ def _less(a: Poly, b: Poly, margin: int = 0) -> Poly | None:
     return None if answer is None else constant(answer)
 
 
-def _as_extremum(node: Node) -> Node:
-    """`where(a < b, b, a)`, as a clamp or a ReLU is written, is `maximum(a, b)`."""
+def _is_extremum(node: Node) -> bool:
+    """Whether it is like `where(a < b, b, a)`, as a clamp or a ReLU is written."""
     test = node.inputs[0]
-    if node.op != "where" or test.op not in ("lt", "le") or {*test.inputs} != {*node.inputs[1:]}:
-        return node
+    return node.op == "where" and test.op in ("lt", "le") and {*test.inputs} == {*node.inputs[1:]}
+
+
+def _strictly(node: Node) -> Node:
+    """Both branches of an extremum are equal at a tie, so `<=` needs no case for it."""
+    test, *branches = node.inputs
+    strict = Node("lt", test.inputs, (), test.shape, test.dtype)
+    return Node("where", (strict, *branches), (), node.shape, node.dtype)
+
+
+def _as_extremum(node: Node) -> Node:
+    test = node.inputs[0]
     op = "minimum" if node.inputs[1] is test.inputs[0] else "maximum"
     return Node(op, test.inputs, (), node.shape, node.dtype)
 

@@ -12,6 +12,7 @@ from torch import einsum
 CLAIMS = []
 EPS = 1e-5
 INF = float("inf")
+OPEN_CLAMP = torch.__version__ >= "2.14.0.dev0"  # on a bound, there is then no gradient
 
 
 def claim(name, holds, before, after, /, **inputs):
@@ -797,11 +798,11 @@ claim("grad/relu_squared", True,
       lambda x, dy: vjp(lambda x: x.relu() ** 2, dy, x),
       lambda x, dy: 2 * dy * x * (x >= 0),
       **XD)
-claim("grad/clamp", True,
+claim("grad/clamp", not OPEN_CLAMP,
       lambda x, dy: vjp(lambda x: x.clamp(-1, 1), dy, x),
       lambda x, dy: dy * (x.abs() <= 1),
       **XD)
-claim("grad/clamp_open", False,
+claim("grad/clamp_open", OPEN_CLAMP,
       lambda x, dy: vjp(lambda x: x.clamp(-448, 448), dy, x),
       lambda x, dy: dy * (x.abs() < 448),
       **XD)
