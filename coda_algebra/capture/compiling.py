@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch._dynamo
@@ -17,8 +17,6 @@ from coda_algebra.capture.dynamo import traced, without_garbage_collection
 from coda_algebra.capture.errors import CaptureWarning
 from coda_algebra.capture.fusion import Options, fuse
 from coda_algebra.capture.twin import twin_of
-
-Target = TypeVar("Target", bound=Callable[..., Any])
 
 
 def backend(
@@ -73,7 +71,7 @@ def argument_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def compile(target: Target, *, defer: bool = True) -> Target:
+def compile[Target: Callable[..., Any]](target: Target, *, defer: bool = True) -> Target:
     """Return a function or module that computes what `target` does, with fused kernels.
 
     A module's twin shares its parameters, buffers, hooks and attributes, and is an instance of its

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -14,8 +12,6 @@ from coda_algebra.capture.program import Program
 from coda_algebra.capture.symbols import shape_of
 from coda_algebra.capture.values import by_name, example, operands
 
-Value = TypeVar("Value", Tensor, ir.Node)
-
 _DRAW = Fragment(reason="random numbers are drawn by PyTorch, as they are in eager", random=True)
 
 
@@ -24,7 +20,7 @@ def dropout_mask(shape: list[int], dtype: torch.dtype, device: torch.device, p: 
     return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), p, True)[1]
 
 
-def apply_dropout(x: Value, keep: Value, p: float) -> Value:
+def apply_dropout[Value: (Tensor, ir.Node)](x: Value, keep: Value, p: float) -> Value:
     return x * keep * (1 / (1 - p))
 
 

@@ -7,7 +7,6 @@ each mask is examined once per call, or once per size if nothing but sizes goes 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +16,7 @@ from coda_algebra.capture.fragments import Fragment
 from coda_algebra.capture.program import Program
 from coda_algebra.capture.values import example
 
-Mask: TypeAlias = Tensor | bool | None
+type Mask = Tensor | bool | None
 """A mask as PyTorch takes it, or True for the causal one."""
 
 _EXAMINATION = Fragment(reason="it examines a mask")

@@ -17,7 +17,7 @@ def size_of(size: int | SymInt) -> ir.Size:
     """Return one of Dynamo's sizes as a size of the IR."""
     if isinstance(size, int):
         return size
-    if size.node.hint is None:
+    if size.node.hint is None or size.node.shape_env is None:
         raise Unsupported("a size depends on the data")
     ranges = size.node.shape_env.var_to_range
     if any(ranges[symbol].lower < 1 for symbol in size.node.expr.free_symbols):
@@ -34,7 +34,7 @@ def shape_of(tensor: Tensor) -> ir.Shape:
 
 def hint(size: int | SymInt) -> int:
     """Return the size in the traced call, without guarding on it. 1 if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint or 1
+    return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
 def elements(tensor: Tensor) -> int:

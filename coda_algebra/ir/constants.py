@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 
-Value: TypeAlias = "Fraction | float | sympy.Expr"
+type Value = Fraction | float | sympy.Expr
 """An exact rational, an expression of sizes, or the float +inf or -inf."""
 
 _TYPED_DIGITS = 12

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from coda_algebra.ir.sizes import Shape, format_shape
 
-Operand: TypeAlias = Any
+type Operand = Any
 """A node, or what `const` accepts: a Python number or a sympy expression of sizes."""
 
 _INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()

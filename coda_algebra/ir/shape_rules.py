@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from coda_algebra.ir.sizes import (
     Shape,
@@ -15,7 +15,6 @@ from coda_algebra.ir.sizes import (
 )
 
 Attrs = tuple[Any, ...]
-Entry = TypeVar("Entry")
 
 
 def _mismatch(problem: str, shapes: Sequence[Shape]) -> ShapeError:
@@ -37,7 +36,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return result
 
 
-def with_size(shape: tuple[Entry, ...], axis: int, *sizes: Entry) -> tuple[Entry, ...]:
+def with_size[Entry](shape: tuple[Entry, ...], axis: int, *sizes: Entry) -> tuple[Entry, ...]:
     """Return a shape, or an index, with one axis replaced by `sizes`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

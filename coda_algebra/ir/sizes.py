@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 
-Size: TypeAlias = "int | sympy.Expr"
-Shape: TypeAlias = "tuple[Size, ...]"
-Sizes: TypeAlias = Mapping[Any, int]
+type Size = int | sympy.Expr
+type Shape = tuple[Size, ...]
+type Sizes = Mapping[Any, int]
 """Values of size symbols, keyed by the symbol or by its name."""
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import networkx as nx
 import torch
@@ -23,8 +23,6 @@ from coda_algebra.lower.flattening import Flattener, Matrix, count, storage
 
 MAX_NODES = 400  # in one step; unrolled over a tile, more would compile for minutes
 _TOTALS = ir.Where(lambda node: node.op == "total")
-
-Item = TypeVar("Item")
 
 
 class Partials(NamedTuple):
@@ -192,7 +190,7 @@ def _level(value: Node) -> int:
     return levels[value]
 
 
-def linked(items: Sequence[Item], ties: Sequence[Iterable[Hashable]]) -> list[list[Item]]:
+def linked[Item](items: Sequence[Item], ties: Sequence[Iterable[Hashable]]) -> list[list[Item]]:
     """The items in groups, in order. Any two that have a tie in common share a group."""
     graph = nx.Graph()
     for i, own in enumerate(ties):

@@ -12,7 +12,8 @@ from coda_algebra.ir import Node
 from coda_algebra.ir.steps import VIEWS, viewed
 from coda_algebra.planner.dependence import descendants, has_many_tokens, wide_values
 from coda_algebra.planner.derivation import Derivation, Notes
-from coda_algebra.planner.roles import COMPARISONS, Role, in_rows, role_of
+from coda_algebra.planner.roles import Role, in_rows, role_of
+from coda_algebra.proofs.infinities import COMPARISONS
 from coda_algebra.rules.layout import is_column_range
 
 AGAIN = ("again",)

@@ -24,6 +24,7 @@ from coda_algebra.planner.dependence import has_many_tokens
 from coda_algebra.planner.derivation import Derivation, widest
 from coda_algebra.planner.locality import is_join, why_nonlocal
 from coda_algebra.proofs.footprints import MAX_GROUP
+from coda_algebra.proofs.infinities import COMPARISONS
 from coda_algebra.rules.matching import is_row_vector, width
 from coda_algebra.rules.row_form import is_constant
 
@@ -42,7 +43,6 @@ class Role(enum.Enum):
 
 
 STATISTICS = (Role.ROW_STATISTIC, Role.COLUMN_STATISTIC)
-COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 class Needs(NamedTuple):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from coda_algebra.ir import build as b
 from coda_algebra.ir import composites as c
 from coda_algebra.ir.node import Node, Operand
-
-Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 FUSIBLE: dict[str, Callable[..., Any]] = {}
 """Operators by name (`add`), or by name and overload (`max.dim`), which is looked up first."""
@@ -27,7 +25,9 @@ class Unsupported(Exception):
     """An operation that has no translation into the IR. The message says why."""
 
 
-def _registered_in(table: dict[str, Any], names: str) -> Callable[[Handler], Handler]:
+def _registered_in[Handler: Callable[..., Any]](
+    table: dict[str, Any], names: str
+) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         table.update(dict.fromkeys(names.split(), handler))
         return handler
@@ -35,12 +35,12 @@ def _registered_in(table: dict[str, Any], names: str) -> Callable[[Handler], Han
     return register
 
 
-def translates(names: str) -> Callable[[Handler], Handler]:
+def translates[Handler: Callable[..., Any]](names: str) -> Callable[[Handler], Handler]:
     """Register a function, which has the operator's signature, under space-separated names."""
     return _registered_in(FUSIBLE, names)
 
 
-def verifier_only(names: str) -> Callable[[Handler], Handler]:
+def verifier_only[Handler: Callable[..., Any]](names: str) -> Callable[[Handler], Handler]:
     """Likewise, for an operator that plans leave to PyTorch."""
     return _registered_in(VERIFIER_ONLY, names)
 

@@ -16,14 +16,14 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any, TypeAlias
+from typing import Any
 
 from coda_algebra.ir.aten import Unsupported
 from coda_algebra.ir.tracing.refusals import may_refuse
 from coda_algebra.ir.tracing.source import is_users
 from coda_algebra.ir.tracing.symbolic import SYMBOLIC
 
-Path: TypeAlias = dict[tuple[CodeType, int, int], str]
+type Path = dict[tuple[CodeType, int, int], str]
 """Each step from one instruction to the next, with the line that it leaves, in order."""
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -176,6 +176,8 @@ def _is_other_than_a_number(frame: FrameType, steps: list[dis.Instruction]) -> b
     attributes = []
     while steps[-1].opname == "LOAD_ATTR":
         attributes.append(steps.pop().argval)
+    if steps[-1].opname == "LOAD_COMMON_CONSTANT":  # Python asks, as in `tuple(x for x in xs)`
+        return not attributes and not steps[-1].argrepr.lstrip("-").isdigit()
     value = steps[-1].argval
     if steps[-1].opname.startswith(_NAME_LOADS):
         name = value[-1] if isinstance(value, tuple) else value

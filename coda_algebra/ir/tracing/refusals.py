@@ -9,15 +9,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _REFUSALS: ContextVar[list[Exception]] = ContextVar("refusals")
 
 
-def may_refuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def may_refuse[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Make any error of `function` end the trace that it happens in."""
 
     @functools.wraps(function)

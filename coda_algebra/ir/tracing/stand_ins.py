@@ -30,7 +30,7 @@ def _called_by_user() -> bool:
 
 def _math(name: str, x: Any, *rest: Any) -> Any:
     if isinstance(x, SYMBOLIC) and not rest:
-        return torch.SymFloat(Number(getattr(sympy, name)(from_torch(x)), float))
+        return torch.SymFloat(Number(getattr(sympy, name)(from_torch(x)), float))  # type: ignore[arg-type]
     return _MATH[name](x, *rest)
 
 

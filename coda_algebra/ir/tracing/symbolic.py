@@ -312,11 +312,11 @@ def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def to_torch(size: Size) -> Any:
     """A size as an int or a SymInt."""
-    return size if isinstance(size, int) else torch.SymInt(Number(size, int))
+    return size if isinstance(size, int) else torch.SymInt(Number(size, int))  # type: ignore[arg-type]
 
 
 def from_torch(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Size | Fraction:
     """The expression behind a symbolic number."""
     if isinstance(value, torch.SymBool):
-        return value.node.decide()
+        return value.node.decide()  # type: ignore[attr-defined]
     return value.node.expr

@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any
 
 
 class GaveUp(Exception):
@@ -69,7 +67,7 @@ def share_of(deadline: float, fraction: float) -> float:
     return deadline - (1 - fraction) * max(0.0, deadline - time.monotonic())
 
 
-def memoized(function: Function) -> Function:
+def memoized[Function: Callable[..., Any]](function: Function) -> Function:
     """Remember results for as long as the workspace lives."""
 
     @functools.wraps(function)
