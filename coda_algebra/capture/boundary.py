@@ -121,7 +121,7 @@ def _is_bystander(node: fx.Node, needed: list[fx.Node], group: Group, program: P
         return False
     cut = _cut([node], group.members)
     products = [x for x in cut.members if program.fragments[x].products]
-    if not products or program.is_changed(*cut.inputs):
+    if not products or program.may_change(*cut.inputs):
         return False
     gemm = tensors(products[-1])[0]
     if gemm.ndim < 2 or elements(tensors(node)[0]) != elements(gemm):

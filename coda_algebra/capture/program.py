@@ -31,6 +31,8 @@ class Program:
     fragments: dict[fx.Node, Fragment] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
     """Storages that are changed in place where another alias, or the caller, can see it."""
+    settled: set[fx.Node] = field(default_factory=set)
+    """Values that nothing writes to once they exist, such as a buffer that has been filled."""
     untracked: set[fx.Node] = field(default_factory=set)
     """The calls that run while autograd is off."""
 
@@ -41,6 +43,10 @@ class Program:
     def is_changed(self, *nodes: fx.Node) -> bool:
         """Whether any of these values is written in place where that can be seen."""
         return not self.changed.isdisjoint(storages(*nodes))
+
+    def may_change(self, *nodes: fx.Node) -> bool:
+        """Whether such a write can come after one of these values is read."""
+        return self.is_changed(*(node for node in nodes if node not in self.settled))
 
     def is_visible_write(self, node: fx.Node) -> bool:
         return self.is_changed(*(operands(node)[i] for i in self.fragments[node].writes))
@@ -78,7 +84,7 @@ def read(graph: fx.Graph, translate: Translator, visit: Callable[[fx.Node], None
     if fix_widths(program.fragments, program.symbols):
         program = _translate(graph, translate, lambda node: None)
     _free_sizes_from_tensors(program)
-    program.changed = resolve_writes(graph, program.fragments, program.untracked)
+    program.changed, program.settled = resolve_writes(graph, program.fragments, program.untracked)
     translated = [node for node, call in program.fragments.items() if call.result is not None]
     for node in reversed(dropped + translated):
         program.remove(node)

@@ -111,7 +111,7 @@ class Rewriter:
         traced = self.regions(cut)
         saves = any(traced.region.requires_grad)
         # A region may save what eager does not, so it shares nothing that is written in place.
-        inputs = [self.copy(x) if saves and self.program.is_changed(x) else x for x in cut.inputs]
+        inputs = [self.copy(x) if saves and self.program.may_change(x) else x for x in cut.inputs]
         call = self.graph.call_function(self.runner(traced), (self.sizes(traced), *inputs))
         for i, (old, position) in enumerate(zip(cut.outputs, traced.positions, strict=True)):
             node = self.graph.call_function(operator.getitem, (call, position))

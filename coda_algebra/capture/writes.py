@@ -13,12 +13,16 @@ from coda_algebra.capture.values import example, operands, storages, tensors
 
 def resolve_writes(
     graph: fx.Graph, fragments: Mapping[fx.Node, Fragment], untracked: Container[fx.Node]
-) -> set[int]:
-    """Point the readers of a private write at its result. Return the storages of all others."""
+) -> tuple[set[int], set[fx.Node]]:
+    """Point the readers of a private write at its result.
+
+    Return the storages of all other writes, and the values that come after every write to theirs.
+    """
     position = {node: i for i, node in enumerate(graph.nodes)}
     aliases: dict[int, list[fx.Node]] = defaultdict(list)
     private: Counter[int] = Counter()
     changed: set[int] = set()
+    writes: dict[int, list[int]] = defaultdict(list)  # their positions
 
     def later_users(value: fx.Node, write: fx.Node) -> list[fx.Node]:
         return [user for user in value.users if position[user] > position[write]]
@@ -36,6 +40,8 @@ def resolve_writes(
 
     for node in graph.nodes:
         for target in [operands(node)[i] for i in fragments.get(node, Fragment()).writes]:
+            for storage in storages(target):
+                writes[storage].append(position[node])
             if is_private(node, target):
                 private.update(storages(target))
                 for user in later_users(target, node):
@@ -46,8 +52,12 @@ def resolve_writes(
             aliases[storage].append(node)
 
     # A call that could not be followed still leaves its writes in the fakes' version counters.
+    unsettled: set[fx.Node] = set()
     for storage, nodes in aliases.items():
         versions = (x._version for node in nodes for x in tensors(node) if not x.is_inference())
-        if max(versions, default=0) > private[storage]:
+        if (count := max(versions, default=0)) > private[storage]:
             changed.add(storage)
-    return changed
+        followed = count <= len(writes[storage]) and not any(map(escapes, nodes))
+        last = max(writes[storage], default=0) if followed else len(position)
+        unsettled.update(node for node in nodes if position[node] < last)
+    return changed, position.keys() - unsettled

@@ -48,6 +48,13 @@ def write_to_a_repeated_value(x, w):
     return first, second
 
 
+def write_before_and_after_a_read(x, w):
+    h = torch.empty_like(x).index_copy_(0, torch.arange(5, -1, -1), x)
+    y = torch.tanh((h + 1) @ w)
+    h[0] = 0
+    return y, torch.tanh((h + 1) @ w)
+
+
 def write_without_gradient(x, w):
     h = x @ w
     with torch.no_grad():
@@ -121,7 +128,8 @@ def view_of_a_transposed_result(x, w):
     "function",
     [
         private_writes, write_seen_through_a_view, write_through_a_view, write_after_a_waiting_read,
-        write_to_a_repeated_value, write_without_gradient, transposed_in_place,
+        write_to_a_repeated_value, write_before_and_after_a_read, write_without_gradient,
+        transposed_in_place,
         statistic_without_gradient, custom_gradient, hooked_gradient, random_numbers,
         branch_on_data, size_from_data, mapped, largest_with_index, view_of_a_transposed_result,
     ],

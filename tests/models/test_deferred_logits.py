@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import coda_algebra as ca
 from coda_algebra.capture import backend
+from coda_algebra.capture.deferred import Deferred
 
 
 def head(x, w, labels):
@@ -120,3 +121,16 @@ def test_detached_logits_have_no_gradient():
 
     assert not ca.compile(detached)(*operands())[1].requires_grad
     assert_matches(detached, *operands())
+
+
+@pytest.mark.parametrize("written_again", [False, True])
+def test_a_buffer_that_was_filled_in_place_may_feed_deferred_logits(written_again):
+    def unsorted(x, w, labels):
+        rows = torch.empty_like(x).index_copy_(0, torch.arange(len(x)).flip(0), x)
+        results = head(rows + 1, w, labels)
+        if written_again:
+            rows.zero_()
+        return results
+
+    assert isinstance(ca.compile(unsorted)(*operands())[1], Deferred) != written_again
+    assert_matches(unsorted, *operands())
